@@ -1,0 +1,5 @@
+"""A vLLM platform plugin for Ascend NPUs."""
+
+
+def register() -> str | None:
+    return None
