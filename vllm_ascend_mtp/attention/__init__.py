@@ -1,0 +1,1 @@
+"""Attention on the fused operators, under one visibility rule."""

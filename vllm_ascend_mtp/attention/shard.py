@@ -1,0 +1,40 @@
+"""Which positions of a sequence one rank's cache holds, and where."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+NO_SLOT = -1
+
+Integers = TypeVar("Integers", torch.Tensor, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Runs of `interleave` positions are dealt to `size` ranks in turn.
+
+    A rank packs its share in order, so its `index`-th entry for a request lies in block
+    `index // block_size` of that request's table. One rank alone holds everything.
+    """
+
+    size: int = 1
+    rank: int = 0
+    interleave: int = 1
+
+    def owns(self, positions: Integers) -> Integers:
+        return positions // self.interleave % self.size == self.rank
+
+    def count(self, lengths: Integers) -> Integers:
+        """How many of the first `lengths` positions are here: also an owned position's index."""
+        if self.size == 1:
+            return lengths
+        cycle = self.size * self.interleave
+        partial = (lengths % cycle - self.rank * self.interleave).clip(0, self.interleave)
+        return lengths // cycle * self.interleave + partial
+
+    def position(self, indices: Integers) -> Integers:
+        """The global position that this rank's `indices`-th entries hold."""
+        run = indices // self.interleave * self.size + self.rank
+        return run * self.interleave + indices % self.interleave
