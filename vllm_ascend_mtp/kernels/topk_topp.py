@@ -1,0 +1,47 @@
+"""Top-k and top-p by sorting, since the vendor's operator takes no k above 1024."""
+
+import math
+
+from torch import Tensor
+
+# Sorting takes about 20 bytes a logit, so a large batch goes in pieces of this many logits.
+SORT_LOGITS = 1 << 26
+
+
+def mask_rows_(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+    """Keep each row's best k and their ties, then the fewest of those that hold mass p.
+
+    k = vocabulary size and p = 1 leave the row. Capturable.
+    """
+    step = max(SORT_LOGITS // logits.shape[1], 1)
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        if p is not None:
+            _keep_nucleus_(logits[rows], None if k is None else k[rows], p[rows])
+        elif k is not None:
+            _drop_below_kth_(logits[rows], logits[rows].sort().values, k[rows])
+
+
+def _drop_below_kth_(logits: Tensor, ascending: Tensor, k: Tensor) -> None:
+    vocab_size = logits.shape[1]
+    column = (vocab_size - k.long()).clamp_(0, vocab_size - 1)
+    logits.masked_fill_(logits < ascending.gather(1, column[:, None]), -math.inf)
+
+
+def _keep_nucleus_(logits: Tensor, k: Tensor | None, p: Tensor) -> None:
+    # Stable, so that a cut through equal logits falls in the same place in every batch.
+    ascending, token_ids = logits.sort(stable=True)
+    if k is not None:
+        _drop_below_kth_(ascending, ascending, k)
+    # At p = 1 even a token whose probability underflows must stay.
+    spare_mass = (1 - p).masked_fill_(p >= 1, -1.0)
+    in_tail = ascending.softmax(-1).cumsum(-1) <= spare_mass[:, None]
+    in_tail[:, -1].zero_()
+    logits.scatter_(1, token_ids, ascending.masked_fill_(in_tail, -math.inf))
+
+
+def apply_top_k_top_p(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+) -> Tensor:
+    mask_rows_(logits, k, p)
+    return logits
