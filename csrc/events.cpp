@@ -1,0 +1,159 @@
+#include "events.h"
+
+#include <chrono>
+
+#include "counts.h"
+#include "graphs.h"
+#include "rules.h"
+
+namespace npu {
+namespace {
+
+void begin_host_wait(const std::string& action) {
+  forbid_during_capture(action);
+  ++counts.host_waits;
+}
+
+void finish_host_wait(bool finished, const Clock& clock, const std::string& action) {
+  if (!finished) {
+    fail(action + " would hang, behind a wait for an ExternalEvent that has not been recorded; "
+                  "every replay needs one record for each of its events",
+         kTaskGroupSource);
+  }
+  host_has_seen(clock);
+}
+
+void require_uncaptured(uint64_t capture_id) {
+  require(capture_id == 0, "an event recorded in a capture means nothing outside that capture",
+          kCaptureSource);
+}
+
+}  // namespace
+
+struct Event::Mark {
+  uint64_t capture_id = 0;
+  std::atomic<bool> reached = false;
+  Clock clock;
+  std::chrono::steady_clock::time_point time;
+};
+
+void Event::record(c10::Stream handle) {
+  DeviceLock lock;
+  Stream& stream = stream_of(handle);
+  mark_ = std::make_shared<Mark>();
+  if (is_capturing(stream)) {
+    // A replay runs in the order of capture, so the event only orders the capture itself.
+    require(!active_capture()->open_group, "only operator launches may go in a task group",
+            kTaskGroupSource);
+    mark_->capture_id = active_capture()->id;
+    mark_->clock = active_capture()->clocks[&stream];
+    return;
+  }
+  ++counts.event_records;
+  enqueue(stream, [mark = mark_](Stream& reached) {
+    mark->clock = reached.clock;
+    mark->time = std::chrono::steady_clock::now();
+    return mark->reached = true;
+  });
+}
+
+void Event::block(c10::Stream handle) const {
+  DeviceLock lock;
+  Stream& stream = stream_of(handle);
+  if (Capture* capture = active_capture(); capture && capture->id == mark_->capture_id) {
+    return capture->clocks[&stream].join(mark_->clock);
+  }
+  require_uncaptured(mark_->capture_id);
+  require(!is_capturing(stream),
+          "a capturing stream can wait for work outside the capture only with an ExternalEvent",
+          kCaptureSource);
+  enqueue(stream, [mark = mark_](Stream& waiting) {
+    if (!mark->reached) return false;
+    waiting.clock.join(mark->clock);
+    return true;
+  });
+}
+
+bool Event::query() const {
+  forbid_during_capture("querying an event");
+  require_uncaptured(mark_->capture_id);
+  if (!mark_->reached) return false;
+  host_has_seen(mark_->clock);
+  return true;
+}
+
+void Event::synchronize() const {
+  const std::string action = "synchronising an event";
+  begin_host_wait(action);
+  require_uncaptured(mark_->capture_id);
+  if (!mark_->reached) {
+    // Another thread may be running the work ahead of the record at this moment.
+    DeviceLock lock;
+  }
+  finish_host_wait(mark_->reached, mark_->clock, action);
+}
+
+double Event::milliseconds_until(const Event& end) const {
+  TORCH_CHECK(query() && end.query(), "Both events must have completed.");
+  return std::chrono::duration<double, std::milli>(end.mark_->time - mark_->time).count();
+}
+
+void ExternalEvent::record(c10::Stream handle) {
+  DeviceLock lock;
+  if (!is_capturing(stream_of(handle))) ++counts.event_records;
+  enqueue(stream_of(handle), [self = shared_from_this()](Stream& stream) {
+    require(stream.follows(self->last_reset_),
+            "a record must not overtake the previous replay, whose reset would erase it; make "
+            "its stream wait for the stream that replayed",
+            kTaskGroupSource);
+    stream.now();
+    self->recorded_ = stream.clock;
+    return self->set_ = true;
+  });
+}
+
+void ExternalEvent::wait(c10::Stream handle) {
+  DeviceLock lock;
+  enqueue(stream_of(handle), [self = shared_from_this()](Stream& stream) {
+    if (self->set_) stream.clock.join(self->recorded_);
+    return self->set_;
+  });
+}
+
+void ExternalEvent::reset(c10::Stream handle) {
+  DeviceLock lock;
+  enqueue(stream_of(handle), [self = shared_from_this()](Stream& stream) {
+    self->set_ = false;
+    self->last_reset_ = stream.now();
+    return true;
+  });
+}
+
+void wait_for_stream(c10::Stream handle, const std::string& action) {
+  begin_host_wait(action);
+  DeviceLock lock;
+  const Stream& stream = stream_of(handle);
+  require(!goes_into_graph(stream), "the host cannot wait for a stream that is building a graph",
+          kCaptureSource);
+  finish_host_wait(!stream.stalled(), stream.clock, action);
+}
+
+void wait_for_device(c10::DeviceIndex device) {
+  const std::string action = "synchronising the device";
+  begin_host_wait(action);
+  DeviceLock lock;
+  for (const Stream* stream : streams_of(device)) {
+    finish_host_wait(!stream->stalled(), stream->clock, action);
+  }
+}
+
+bool query_stream(c10::Stream handle) {
+  forbid_during_capture("querying a stream");
+  DeviceLock lock;
+  const Stream& stream = stream_of(handle);
+  if (stream.stalled()) return false;
+  host_has_seen(stream.clock);
+  return true;
+}
+
+}  // namespace npu

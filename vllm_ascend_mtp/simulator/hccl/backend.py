@@ -1,0 +1,182 @@
+"""torch.distributed's collectives, each spelt as who sends what to whom."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Backend, _create_work_from_future
+
+from vllm_ascend_mtp.simulator.hccl import collective
+from vllm_ascend_mtp.simulator.hccl.communicator import SOURCE, Communicator
+from vllm_ascend_mtp.simulator.rules import require
+
+ByRank = dict[int, Tensor]
+
+_REDUCIBLE = (
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32),
+    # torch_npu widens these to int32 and back.
+    *(torch.bool, torch.uint8),
+)
+
+
+def register() -> None:
+    collective.define()
+    dist.Backend.register_backend("hccl", ProcessGroupHCCL, devices=["npu"])
+
+
+class ProcessGroupHCCL(Backend):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        self._communicator = Communicator(store, rank, size, timeout)
+        self._rank = rank
+        self._ranks = range(size)
+
+    def getBackendName(self) -> str:
+        return "hccl"
+
+    def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
+        if init_comm:
+            self._communicator.admit("get_hccl_comm_name", 0)
+        return self._communicator.name
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        (tensor,) = tensors
+        return self._reduce("all_reduce", self._to_all(tensor), tensor, opts)
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        (tensor,) = tensors
+        result = tensor if self._rank == opts.rootRank else None
+        return self._reduce(f"reduce to {opts.rootRank}", {opts.rootRank: tensor}, result, opts)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
+    ) -> dist.Work:
+        return self._reduce("reduce_scatter", self._by_rank(inputs[0]), outputs[0], opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        return self._reduce("reduce_scatter_tensor", self._shards(input, output), output, opts)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
+        filled = self._by_rank(outputs[0])
+        return self._issue(_describe("all_gather", *outputs[0]), self._to_all(inputs[0]), filled)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        call = _describe("all_gather_into_tensor", input)
+        return self._issue(call, self._to_all(input), self._shards(output, input))
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        (tensor,), root = tensors, opts.rootRank
+        sent = self._to_all(tensor) if self._rank == root else {}
+        return self._issue(_describe(f"broadcast from {root}", tensor), sent, {root: tensor})
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
+        (tensor,), root = inputs, opts.rootRank
+        filled = self._by_rank(outputs[0]) if self._rank == root else {}
+        return self._issue(_describe(f"gather to {root}", tensor), {root: tensor}, filled)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
+        (tensor,), root = outputs, opts.rootRank
+        sent = self._by_rank(inputs[0]) if self._rank == root else {}
+        return self._issue(_describe(f"scatter from {root}", tensor), sent, {root: tensor})
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> dist.Work:
+        call = f"all_to_all of {inputs[0].dtype}"
+        return self._issue(call, self._by_rank(inputs), self._by_rank(outputs))
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any,
+    ) -> dist.Work:
+        call = f"all_to_all_single of {input.dtype} rows {list(input.shape[1:])}"
+        return self._issue(call, self._rows(input, input_splits), self._rows(output, output_splits))
+
+    def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
+        call = _describe(f"transfer from {self._rank} to {target}", *tensors)
+        return self._issue(call, {target: tensors[0]}, {})
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
+        call = _describe(f"transfer from {source} to {self._rank}", *tensors)
+        return self._issue(call, {}, {source: tensors[0]})
+
+    def barrier(self, opts: Any) -> dist.Work:
+        nothing = self._to_all(torch.empty(0, dtype=torch.uint8, device="npu"))
+        work = self._issue("barrier", nothing, nothing)
+        torch.accelerator.current_stream().synchronize()
+        return work
+
+    def _to_all(self, tensor: Tensor) -> ByRank:
+        return dict.fromkeys(self._ranks, tensor)
+
+    def _by_rank(self, tensors: Sequence[Tensor]) -> ByRank:
+        require(len(tensors) == len(self._ranks), "a list needs one tensor for each rank", SOURCE)
+        return dict(enumerate(tensors))
+
+    def _shards(self, whole: Tensor, shard: Tensor) -> ByRank:
+        _require_contiguous(whole)
+        require(
+            whole.numel() == shard.numel() * len(self._ranks),
+            "the whole tensor must be as large as the shards of all ranks together",
+            SOURCE,
+        )
+        return self._by_rank(whole.view(len(self._ranks), *shard.shape).unbind())
+
+    def _rows(self, tensor: Tensor, splits: list[int]) -> ByRank:
+        _require_contiguous(tensor)
+        splits = splits or [len(tensor) // len(self._ranks)] * len(self._ranks)
+        require(sum(splits) == len(tensor), "the splits must add up to the row count", SOURCE)
+        return self._by_rank(tensor.split(splits))
+
+    def _reduce(self, kind: str, sent: ByRank, result: Tensor | None, opts: Any) -> dist.Work:
+        reduction = opts.reduceOp.op.name
+        part = next(iter(sent.values()))
+        require(reduction in collective.REDUCTIONS, f"HCCL cannot reduce by {reduction}", SOURCE)
+        require(part.dtype in _REDUCIBLE, f"HCCL cannot reduce {part.dtype}", SOURCE)
+        filled = {} if result is None else self._to_all(result)
+        return self._issue(_describe(f"{kind} ({reduction})", part), sent, filled, reduction)
+
+    def _issue(
+        self, call: str, sent: ByRank, filled: ByRank, reduction: str | None = None
+    ) -> dist.Work:
+        tensors = [*sent.values(), *filled.values()]
+        _require_contiguous(*tensors)
+        require(len({t.dtype for t in tensors}) == 1, "a collective takes one dtype", SOURCE)
+        require(
+            all(tensor.device.type == "npu" for tensor in tensors),
+            "a collective takes only device tensors",
+            SOURCE,
+        )
+        outputs = list(filled.values())[: 1 if reduction else None]
+        self._communicator.admit(call, max(_size(list(sent.values())), _size(outputs)))
+        torch.ops.npu_simulator.collective(
+            self._communicator.name,
+            call,
+            list(sent.values()),
+            list(sent),
+            outputs,
+            list(filled),
+            reduction,
+        )
+        # It ran, or will run, on the caller's own stream, so there is nothing to wait for.
+        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        done.set_result(outputs)
+        return _create_work_from_future(done)
+
+
+def _describe(kind: str, *tensors: Tensor) -> str:
+    return f"{kind} of {tensors[0].dtype} " + ", ".join(str(list(t.shape)) for t in tensors)
+
+
+def _require_contiguous(*tensors: Tensor) -> None:
+    require(all(t.is_contiguous() for t in tensors), "HCCL takes only contiguous tensors", SOURCE)
+
+
+def _size(tensors: list[Tensor]) -> int:
+    return sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
