@@ -1,0 +1,331 @@
+"""What fused infer attention accepts, judged from shapes, dtypes and host arguments alone."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
+from vllm_ascend_mtp.simulator.operators.contract import HALF, INT32, Contract
+from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM
+
+CAUSAL_MASK_SIZE = 2048
+CAUSAL_FROM_TOP_LEFT = 2
+CAUSAL_FROM_BOTTOM_RIGHT = 3
+
+_TILING_CHECKS = "CANN ops-transformer, attention/fused_infer_attention_score/op_host"
+_MAX_ABSORBED_QUERIES = 16
+_MASK_DTYPES = (torch.bool, torch.int8, torch.uint8)
+_COMMON_LAYOUTS = ("BSH", "BSND", "BNSD", "TND")
+_ABSORBED_LAYOUTS = (*_COMMON_LAYOUTS, "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD")
+_UNABSORBED_LAYOUTS = (*_COMMON_LAYOUTS, "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND", "NTD_TND")
+_PLAIN_LAYOUTS = (*_COMMON_LAYOUTS, "NTD", "BNSD_BSND", "NTD_TND", *_ABSORBED_LAYOUTS[4:7])
+
+
+@dataclass
+class AttentionCall:
+    """One call's arguments, under the names of the schema. Constructing it checks them."""
+
+    check: Contract
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_rope: Tensor | None
+    key_rope: Tensor | None
+    atten_mask: Tensor | None
+    actual_seq_qlen: list[int] | None
+    actual_seq_kvlen: list[int] | None
+    block_table: Tensor | None
+    num_query_heads: int
+    num_key_value_heads: int
+    softmax_scale: float
+    input_layout: str
+    sparse_mode: int
+    block_size: int
+    return_softmax_lse: bool
+
+    def __post_init__(self) -> None:
+        self.query_layout, _, output_layout = self.input_layout.partition("_")
+        self.output_layout = output_layout or self.query_layout
+        # Packed layouts string all requests along one token axis.
+        self.packed = "T" in self.query_layout
+        self.heads = self.num_query_heads
+        self.kv_heads = self.num_key_value_heads or self.heads
+        self._check_query()
+        self._check_keys()
+        self._check_head_sizes()
+        self._check_lengths()
+        if self.block_table is not None:
+            self._check_paging(self.block_table)
+        self._check_mask()
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return _shape(self.output_layout, self.query_sizes, self.value_dim)
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        if not self.return_softmax_lse:
+            return (0,)
+        return _shape("TND" if self.packed else "BNSD", self.query_sizes, 1)
+
+    def _sizes(self, name: str, tensor: Tensor, layout: str, heads: int) -> dict[str, int]:
+        """The tensor's size along each axis of `layout`, with H split into N and D."""
+        pattern = [heads if axis == "N" else None for axis in layout]
+        self.check.tensor(name, tensor, (self.query.dtype,), pattern, contiguous=True)
+        sizes = dict(zip(layout, tensor.shape, strict=True))
+        if "H" in sizes:
+            hidden = sizes.pop("H")
+            self.check.require(
+                hidden % heads == 0, "{} must split into {} heads, got {}", name, heads, hidden
+            )
+            sizes.update(N=heads, D=hidden // heads)
+        return sizes
+
+    def _check_query(self) -> None:
+        check = self.check
+        check.one_of("input_layout", self.query_layout, (*_COMMON_LAYOUTS, "NTD"))
+        check.between("num_query_heads", self.heads, 1, 256)
+        check.require(
+            self.kv_heads > 0 and self.heads % self.kv_heads == 0,
+            "num_key_value_heads must divide the {} query heads, got {}",
+            self.heads,
+            self.kv_heads,
+        )
+        check.tensor("query", self.query, HALF)
+        self.query_sizes = self._sizes("query", self.query, self.query_layout, self.heads)
+        self.head_dim = self.query_sizes["D"]
+        self.has_rope = self.query_rope is not None
+        self.absorbed = self.has_rope and self.head_dim == LATENT_DIM
+        self.single_query = self.query_sizes.get("S") == 1
+        check.require(
+            self.has_rope == (self.key_rope is not None),
+            "query_rope and key_rope must be given together",
+        )
+        if self.query_rope is None:
+            check.one_of("input_layout without rope", self.input_layout, _PLAIN_LAYOUTS)
+        else:
+            check.one_of("the head size with rope", self.head_dim, (128, LATENT_DIM))
+            layouts = _ABSORBED_LAYOUTS if self.absorbed else _UNABSORBED_LAYOUTS
+            check.one_of("input_layout for this head size", self.input_layout, layouts)
+            check.tensor("query", self.query, HALF, nonempty=True)
+            shape = _shape(self.query_layout, self.query_sizes, ROPE_DIM)
+            check.tensor("query_rope", self.query_rope, (self.query.dtype,), shape, contiguous=True)
+        if self.input_layout == "BNSD_BSND":
+            check.require(not self.single_query, "BNSD_BSND needs more than one query token")
+        if self.output_layout == "NBSD":
+            # The page also rules out S = 1, which vllm-ascend runs on hardware.
+            check.between("S for an NBSD output", self.query_sizes["S"], 1, 16)
+
+    def _check_keys(self) -> None:
+        check = self.check
+        self.key_layout = self.query_layout
+        if self.block_table is not None:
+            # In a cache, B counts blocks and S is the block size.
+            self.key_layout = "BNSD" if self.key.dim() == 4 else "BSH"
+        self.key_sizes = self._sizes("key", self.key, self.key_layout, self.kv_heads)
+        self.value_dim = self._sizes("value", self.value, self.key_layout, self.kv_heads)["D"]
+        dtype = (self.query.dtype,)
+        key_shape = _shape(self.key_layout, self.key_sizes, self.head_dim)
+        check.tensor("key", self.key, dtype, key_shape, nonempty=self.has_rope)
+        value_shape = _shape(self.key_layout, self.key_sizes, self.value_dim)
+        check.tensor("value", self.value, dtype, value_shape)
+        if self.key_rope is not None:
+            rope_shape = _shape(self.key_layout, self.key_sizes, ROPE_DIM)
+            check.tensor("key_rope", self.key_rope, dtype, rope_shape, contiguous=True)
+
+    def _check_head_sizes(self) -> None:
+        check = self.check
+        dims = (self.head_dim, self.value_dim)
+        check.require(
+            16 <= self.head_dim <= 512 and self.head_dim % 16 == 0,
+            "the head size must be a multiple of 16 up to 512, got {}",
+            self.head_dim,
+        )
+        if self.absorbed:
+            check.one_of("absorbed MLA's query heads", self.heads, (1, 2, 4, 8, 16, 32, 64, 128))
+            check.one_of("absorbed MLA's key heads", self.kv_heads, (1,))
+        else:
+            check.between("query heads per key head", self.heads // self.kv_heads, 1, 64)
+        if self.has_rope or not self.packed:
+            check.require(dims[0] == dims[1], "key and value must share a head size, got {}", dims)
+        else:
+            legal = [(128, 128), (192, 128)]
+            if self.heads == self.kv_heads and self.input_layout == "TND":
+                legal += [(64, 64)] if self.block_table is not None else [(64, 64), (192, 192)]
+            check.one_of("the (key, value) head sizes of this packed call", dims, legal)
+        if self.packed and not self.absorbed and (self.has_rope or dims == (192, 128)):
+            check.require(
+                self.query.dtype == torch.bfloat16,
+                "MLA prefill must be bfloat16, got {}",
+                self.query.dtype,
+                source=_TILING_CHECKS,
+            )
+
+    def _check_lengths(self) -> None:
+        check = self.check
+        query_list, kv_list = self.actual_seq_qlen, self.actual_seq_kvlen
+        paged = self.block_table is not None
+        check.require(kv_list or not paged, "actual_seq_kvlen is required with a block table")
+        if self.packed:
+            if not query_list or not kv_list:
+                raise check.error("a packed layout needs actual_seq_qlen and actual_seq_kvlen")
+            self.batch = len(query_list)
+            check.between("the number of requests", self.batch, 1, 4096)
+            check.require(
+                len(kv_list) == self.batch,
+                "actual_seq_kvlen must have {} entries like actual_seq_qlen, got {}",
+                self.batch,
+                len(kv_list),
+            )
+        else:
+            self.batch = self.query_sizes["B"]
+            check.between("the batch", self.batch, 0, 65536)
+            check.require(
+                paged or self.key_sizes["B"] == self.batch,
+                "key must have the query's batch of {}, got {}",
+                self.batch,
+                self.key_sizes.get("B"),
+            )
+            if self.absorbed:
+                self._check_absorbed_queries([self.query_sizes["S"]])
+        self.query_lengths: list[int] = []
+        self.kv_lengths: list[int] = []
+        # Comparing symbolic lengths would make Dynamo recompile for each; the launch checks them.
+        traced = (*(query_list or ()), *(kv_list or ()), self.batch) if check.shapes_only else ()
+        if not any(isinstance(length, torch.SymInt) for length in traced):
+            self._read_lengths(query_list or [], kv_list or [])
+
+    def _read_lengths(self, query_list: list[int], kv_list: list[int]) -> None:
+        kv_limit = 262144 if self.single_query else 20971520
+        if self.packed:
+            self.query_lengths = self._steps("actual_seq_qlen", query_list, self.query_sizes["T"])
+            if self.absorbed:
+                self._check_absorbed_queries(self.query_lengths)
+        else:
+            self.query_lengths = self._each("actual_seq_qlen", query_list, self.query_sizes["S"])
+            if self.single_query:
+                # The hardware does not read the list for a single query token.
+                self.query_lengths = [1] * self.batch
+        if self.block_table is not None:
+            self.kv_lengths = self._each("actual_seq_kvlen", kv_list, kv_limit)
+        elif self.packed:
+            self.kv_lengths = self._steps("actual_seq_kvlen", kv_list, self.key_sizes["T"])
+        else:
+            self.kv_lengths = self._each("actual_seq_kvlen", kv_list, self.key_sizes["S"])
+        self.check.indices("the key length", self.kv_lengths, 0, kv_limit)
+
+    def _steps(self, name: str, totals: list[int], tokens: int) -> list[int]:
+        """Per-request lengths from cumulative ones."""
+        lengths = [stop - start for start, stop in pairwise([0, *totals])]
+        self.check.require(min(lengths) >= 0, "{} must be cumulative, got {}", name, totals)
+        self.check.require(
+            totals[-1] == tokens,
+            "{} must end at T = {}, got {}",
+            name,
+            tokens,
+            totals[-1],
+            source=_TILING_CHECKS,
+        )
+        return lengths
+
+    def _each(self, name: str, lengths: list[int], limit: int) -> list[int]:
+        """Per-request lengths from none (all at `limit`), one for all, or at least one each."""
+        if len(lengths) <= 1:
+            lengths = (lengths or [limit]) * self.batch
+        self.check.require(
+            len(lengths) >= self.batch,
+            "{} must have 1 or at least {} entries, got {}",
+            name,
+            self.batch,
+            len(lengths),
+        )
+        lengths = lengths[: self.batch]
+        self.check.indices(name, lengths, 0, limit)
+        return lengths
+
+    def _check_absorbed_queries(self, lengths: list[int]) -> None:
+        self.check.require(
+            max(lengths) <= _MAX_ABSORBED_QUERIES,
+            "absorbed MLA takes at most 16 query tokens per request, got {}",
+            max(lengths),
+            source="torch_npu/_op_plugin_docs.py, npu_fused_infer_attention_score_v2",
+        )
+
+    def _check_paging(self, table: Tensor) -> None:
+        check, size = self.check, self.block_size
+        check.tensor("block_table", table, INT32, (self.batch, None), contiguous=True)
+        check.require(
+            size == self.key_sizes["S"],
+            "block_size must be the cache's {}, got {}",
+            self.key_sizes["S"],
+            size,
+        )
+        if self.has_rope or self.packed or self.single_query:
+            check.require(
+                16 <= size <= 1024 and size % 16 == 0,
+                "block_size must be a multiple of 16 up to 1024, got {}",
+                size,
+            )
+        else:
+            check.one_of("block_size with several query tokens", size, (128, 256, 384, 512))
+        if self.key_layout == "BSH":
+            check.between("the width of a 3-D cache", self.key.shape[2], 1, 65535)
+        else:
+            check.one_of("the query layout with a 4-D cache", self.query_layout, ("BNSD", "TND"))
+            check.require(
+                self.absorbed or not self.packed or self.heads != self.kv_heads,
+                "packed MHA needs a [blocks, block_size, N * D] cache, got {}",
+                self.key.shape,
+            )
+        if self.single_query:
+            check.between("the cache's element count", self.key.numel(), 0, 2**31 - 1)
+        longest = max(self.kv_lengths, default=0)
+        check.require(
+            table.shape[1] * size >= longest,
+            "block_table must cover {} tokens, got {} blocks of {}",
+            longest,
+            table.shape[1],
+            size,
+        )
+
+    def _check_mask(self) -> None:
+        check, mode, mask = self.check, self.sparse_mode, self.atten_mask
+        check.one_of("sparse_mode", mode, (0, 1, 2, 3, 4, 9))
+        check.simulated("sparse_mode", mode, (0, 1, 2, 3))
+        if self.has_rope or self.packed:
+            check.one_of("sparse_mode for MLA or a packed layout", mode, (0, 3))
+        self.causal = mode in (CAUSAL_FROM_TOP_LEFT, CAUSAL_FROM_BOTTOM_RIGHT)
+        # Only the mode is ignored there: a mask still applies, and is read as a full one.
+        check.require(
+            not (self.causal and self.single_query and not self.has_rope),
+            "sparse_mode {} is ignored for one query token without rope; use mode 0, or TND",
+            mode,
+        )
+        if mask is None:
+            check.require(mode == 0, "sparse_mode {} needs atten_mask", mode)
+            return
+        check.tensor("atten_mask", mask, _MASK_DTYPES, contiguous=True)
+        if self.causal:
+            template = (*[1] * min(mask.dim() - 2, 2), CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE)
+            check.tensor("a causal atten_mask", mask, _MASK_DTYPES, template)
+            return
+        check.require(not self.packed, "a packed layout takes no atten_mask in sparse_mode 0")
+        queries, keys = self.query_sizes["S"], self.key_sizes["S"]
+        if self.block_table is not None:
+            keys *= self.block_table.shape[1]
+        check.require(
+            mask.shape[:-1] in ((self.batch, 1, queries), (1, 1, queries), (1, queries))
+            and mask.shape[-1] >= keys,
+            "a full atten_mask must be [{} or 1, 1, {}, >= {}] and never 2-D, got {}",
+            self.batch,
+            queries,
+            keys,
+            mask.shape,
+        )
+
+
+def _shape(layout: str, sizes: dict[str, int], head_dim: int) -> tuple[int, ...]:
+    sizes = {**sizes, "D": head_dim, "H": sizes["N"] * head_dim}
+    return tuple(sizes[axis] for axis in layout)
