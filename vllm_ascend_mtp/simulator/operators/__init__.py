@@ -7,6 +7,7 @@ from typing import Any
 from vllm_ascend_mtp.simulator.operators import (  # noqa: F401  (importing declares the operators)
     attention,
     cache,
+    expert_parallel,
     matmul,
     merge,
     norms,
