@@ -1,0 +1,82 @@
+"""The `vllm-ascend-mtp` command."""
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class CommandError(Exception):
+    """A failure that the user can fix, shown without a traceback."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # SIGTERM unwinds as Ctrl-C does, so that a command can clean up.
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        arguments.run(arguments)
+    except (CommandError, OSError) as error:
+        print(f"vllm-ascend-mtp: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-ascend-mtp", description="Tools that come with the Ascend MTP plugin for vLLM."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    summary = "train a small DeepSeek-V3 with an MTP layer on the CPU, in about two minutes"
+    demo_model = commands.add_parser("demo-model", help=summary, description=summary)
+    demo_model.add_argument("directory", metavar="DIR", type=Path, help="a new or empty directory")
+    demo_model.set_defaults(run=_demo_model)
+    return parser
+
+
+def _demo_model(arguments: argparse.Namespace) -> None:
+    with _whole_or_nothing(arguments.directory) as staging:
+        # torch takes seconds to import, and a refusal should not wait for it.
+        from vllm_ascend_mtp.reference.checkpoint import write_checkpoint
+        from vllm_ascend_mtp.reference.training import train
+
+        write_checkpoint(train(), staging)
+    print(f"Saved the demo model in {arguments.directory}")
+
+
+@contextmanager
+def _whole_or_nothing(directory: Path) -> Iterator[Path]:
+    """Yields a place to write, which one rename turns into `directory` if all goes well."""
+    target = directory.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise CommandError(
+            f"{directory} exists and is not an empty directory. Remove it or choose another path."
+        )
+    if target == Path.cwd() or target.is_mount():
+        raise CommandError(
+            f"{directory} is the working directory or a mount point, which cannot be replaced. "
+            f"Choose a path inside it, such as {directory / 'demo'}."
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
+    try:
+        # mkdtemp's own directory is private, whatever the umask.
+        staging = scratch / target.name
+        staging.mkdir()
+        yield staging
+        staging.replace(target)
+    finally:
+        shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
