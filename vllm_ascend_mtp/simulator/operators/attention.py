@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -175,12 +175,15 @@ def _query_starts(call: AttentionCall) -> Iterator[int]:
 
 
 def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
-    """Each request's keys below its length, or None where that length is 0."""
+    """Each request's keys below its length, or None for length 0; valid until the next."""
     shares_value = call.value.data_ptr() == call.key.data_ptr() and call.value_dim == call.head_dim
     sources = [
         None if tensor is None else _as_bsnd(tensor, call.key_layout, call.kv_heads)
         for tensor in (call.key, None if shares_value else call.value, call.key_rope)
     ]
+    # Fresh megabytes for every request would spend much of a long decode in page faults.
+    longest = max(call.kv_lengths, default=0)
+    readers = [None if source is None else _reader(source, longest) for source in sources]
     table = None if call.block_table is None else call.block_table.tolist()
     start = 0
     for request, length in enumerate(call.kv_lengths):
@@ -193,23 +196,25 @@ def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
         else:
             # An unpaged request is a run of tokens within a single block.
             blocks = [0 if call.packed else request]
-        key, value, rope = (
-            None if source is None else _read_tokens(source, blocks, start, length)
-            for source in sources
-        )
+        key, value, rope = (read(blocks, start, length) if read else None for read in readers)
         assert key is not None
         yield _Keys(key, key if value is None else value, rope)
         if call.packed and table is None:
             start += length
 
 
-def _read_tokens(source: Tensor, blocks: list[int], start: int, length: int) -> Tensor:
-    if len(blocks) == 1:
-        tokens = source[blocks[0], start : start + length]
-    else:
-        ids = torch.tensor(blocks, device=source.device)
-        tokens = source.index_select(0, ids).flatten(0, 1)[:length]
-    return tokens.float().transpose(0, 1)
+def _reader(source: Tensor, longest: int) -> Callable[[list[int], int, int], Tensor]:
+    """Reads tokens from a `[blocks, size, Nkv, D]` source into one reused fp32 buffer."""
+    size = source.shape[1]
+    buffer = source.new_empty((longest, *source.shape[2:]), dtype=torch.float32)
+
+    def read(blocks: list[int], start: int, length: int) -> Tensor:
+        for block, first in zip(blocks, range(0, length, size), strict=True):
+            count = min(size, length - first)
+            buffer[first : first + count] = source[block, start : start + count]
+        return buffer[:length].transpose(0, 1)
+
+    return read
 
 
 def _full_biases(call: AttentionCall) -> Tensor | None:

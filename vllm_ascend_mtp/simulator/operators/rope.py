@@ -9,7 +9,7 @@ from vllm_ascend_mtp.simulator.operators.registry import operator, page
 ROPE_DIM = 64
 
 # Per mode and layout of the input, the shapes of cos and sin that npu_rotary_mul broadcasts.
-_ROTARY_MUL_SHAPES = {
+_ROTARY_MUL_SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
     "half": {
         "BNSD": ("11SD", "B1SD", "BNSD"),
         "BSND": ("1S1D", "BS1D", "BSND"),
