@@ -65,7 +65,8 @@ Admission admit(const c10::OperatorHandle& op, const Traits& traits, const Value
     return admit_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
   }
   Admission admission;
-  if (traits.reads_on_host && (traits.size_argument < 0 || arguments[traits.size_argument].isNone())) {
+  const bool size_given = traits.size_argument >= 0 && !arguments[traits.size_argument].isNone();
+  if (traits.reads_on_host && !size_given) {
     admission.wait = "reading a value or a data-dependent shape";
   }
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -89,6 +89,7 @@ void Event::synchronize() const {
   if (!mark_->reached) {
     // Another thread may be running the work ahead of the record at this moment.
     DeviceLock lock;
+    Stream::resume_all();
   }
   finish_host_wait(mark_->reached, mark_->clock, action);
 }
@@ -132,6 +133,7 @@ void ExternalEvent::reset(c10::Stream handle) {
 void wait_for_stream(c10::Stream handle, const std::string& action) {
   begin_host_wait(action);
   DeviceLock lock;
+  Stream::resume_all();
   const Stream& stream = stream_of(handle);
   require(!goes_into_graph(stream), "the host cannot wait for a stream that is building a graph",
           kCaptureSource);
@@ -142,6 +144,7 @@ void wait_for_device(c10::DeviceIndex device) {
   const std::string action = "synchronising the device";
   begin_host_wait(action);
   DeviceLock lock;
+  Stream::resume_all();
   for (const Stream* stream : streams_of(device)) {
     finish_host_wait(!stream->stalled(), stream->clock, action);
   }

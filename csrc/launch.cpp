@@ -1,6 +1,5 @@
 #include "launch.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
 #include "admission.h"
@@ -171,7 +170,7 @@ void choose_generator(c10::IValue& generator, const Stream& stream) {
 
 void count_launch(const c10::OperatorHandle& op, const Traits& traits) {
   const auto& returns = op.schema().returns();
-  const bool scalar_read = !returns.empty() && returns[0].type()->kind() == c10::TypeKind::NumberType;
+  const bool scalar_read = !returns.empty() && returns[0].type() == c10::NumberType::get();
   if (traits.allocates_only || scalar_read) return;
   ++counts.launches;
   counts.eager_model_launches += traits.model_work;
@@ -189,7 +188,9 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (admission.wait != nullptr) {
     wait_for_stream(stream.handle, std::string(admission.wait) + " (" + traits.name + ")");
   }
-  if (traits.generator_argument >= 0) choose_generator(arguments[traits.generator_argument], stream);
+  if (const int slot = traits.generator_argument; slot >= 0) {
+    choose_generator(arguments[slot], stream);
+  }
   if (!goes_into_graph(stream)) count_launch(op, traits);
   Values results = runs_at_once(stream) ? run_now(op, traits, arguments, admission.device)
                                         : run_later(op, traits, arguments, stream);

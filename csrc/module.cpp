@@ -70,6 +70,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("begin_task_update", begin_task_update, py::arg(), py::arg().none(false));
   module.def("end_task_update", end_task_update);
 
+  // A torch.Event's id is the address that the device guard gave it, or 0 before any record.
+  module.def("milliseconds_between", [](uintptr_t start, uintptr_t end) {
+    TORCH_CHECK(start != 0 && end != 0, "Both events must have been recorded.");
+    return reinterpret_cast<Event*>(start)->milliseconds_until(*reinterpret_cast<Event*>(end));
+  });
+
   py::class_<ExternalEvent, std::shared_ptr<ExternalEvent>>(module, "ExternalEvent",
                                                             py::module_local())
       .def(py::init())

@@ -40,10 +40,14 @@ void Clock::join(const Clock& other) {
 
 void Stream::submit(Step step) {
   queue_.push_back(std::move(step));
-  // A step that ran may be the record that another stream is stalled on.
-  for (bool moved = resume(); moved;) {
+  resume_all();
+}
+
+// Repeats, because a step that ran may be the record that another stream is stalled on.
+void Stream::resume_all() {
+  for (bool moved = true; moved;) {
     moved = false;
-    for (auto& [key, stream] : all_streams) moved |= stream.resume();
+    for (auto& [key, stream] : all_streams) moved |= stream.stalled() && stream.resume();
   }
 }
 

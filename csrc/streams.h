@@ -37,6 +37,8 @@ class Stream {
 
   bool stalled() const { return !queue_.empty(); }
   void submit(Step step);
+  // Runs all that can run. Only a step that threw leaves any such work behind.
+  static void resume_all();
   // Whether the hardware is bound to run this stream's next work after `moment`.
   bool follows(Moment moment) const;
   Moment now() { return clock.advance(*this); }

@@ -73,9 +73,7 @@ def _compiler() -> list[str]:
 
 
 def _compile(sources: Path, library: Path) -> None:
-    # Slow to import, and not needed once the library is cached.
-    from torch.utils import cpp_extension
-
+    torch_directory = Path(torch.__file__).parent
     compiler = _compiler()
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
@@ -83,8 +81,10 @@ def _compile(sources: Path, library: Path) -> None:
             f"The NPU simulator needs Python's headers on first use, and {headers} has none. "
             "Install them (on Debian, `apt-get install python3-dev`)."
         )
-    logger.warning("Compiling the simulated NPU into %s. This takes a minute, once.", library)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+    logger.warning("Compiling the simulated NPU into %s. This takes up to a minute, once.", library)
+    for killed_build in library.parent.glob(f"{library.stem}-*"):
+        shutil.rmtree(killed_build, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{library.stem}-", dir=library.parent) as scratch:
         # One translation unit, because parsing torch's headers is most of the work.
         unit = Path(scratch, "device.cpp")
         unit.write_text("".join(f'#include "{path}"\n' for path in sorted(sources.glob("*.cpp"))))
@@ -93,9 +93,10 @@ def _compile(sources: Path, library: Path) -> None:
             *compiler,
             *_FLAGS,
             f"-DTORCH_EXTENSION_NAME={_MODULE}",
-            *(f"-isystem{path}" for path in (*cpp_extension.include_paths(), headers)),
+            f"-isystem{torch_directory / 'include'}",
+            f"-isystem{headers}",
             str(unit),
-            *(f"-L{path}" for path in cpp_extension.library_paths()),
+            f"-L{torch_directory / 'lib'}",
             "-lc10",
             "-ltorch_cpu",
             f"-o{output}",

@@ -39,6 +39,12 @@ def _loopback() -> Any:
     return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
 
 
+def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = [_loopback()], 1, timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
 class Communicator:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.name = f"hccl_{next(_serials)}"
@@ -48,10 +54,7 @@ class Communicator:
         self._exchanges = 0
         self._timeout_s = runtime.settings().hccl_timeout_s
         self._inboxes: dict[int, Tensor] = {}
-        if size > 1:
-            options = dist.ProcessGroupGloo._Options()
-            options._devices, options._threads, options._timeout = [_loopback()], 1, timeout
-            self._gloo = dist.ProcessGroupGloo(store, rank, size, options)
+        self._gloo: Any = _connect(store, rank, size, timeout) if size > 1 else None
         _communicators[self.name] = self
 
     def admit(self, call: str, message_bytes: int) -> None:
@@ -146,7 +149,8 @@ class Communicator:
             )
 
     def _issued(self, call: str) -> str:
-        return f"rank {self.rank} of {self.size} issued {call} as call {self._exchanges} on {self.name}"
+        caller = f"rank {self.rank} of {self.size}"
+        return f"{caller} issued {call} as call {self._exchanges} on {self.name}"
 
 
 def _bytes_of(tensor: Tensor | None) -> Tensor:

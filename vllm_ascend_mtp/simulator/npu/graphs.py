@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,7 @@ class NPUGraph:
             "no graph may be captured once serving has begun, since a capture stalls every request",
             "this plugin's warm-up rule",
         )
+        _require_capturable_environment()
         pool = pool or graph_pool_handle()
         self._graph.begin_capture(pool, capture_error_mode == "global")
         self._pool = pool
@@ -86,6 +88,21 @@ class graph:
 
     def __exit__(self, *exception: Any) -> None:
         self._capture.__exit__(*exception)
+
+
+def _require_capturable_environment() -> None:
+    source = "torch_npu/csrc/core/npu/NPUGraph.cpp"
+    require(
+        os.environ.get("TASK_QUEUE_ENABLE") != "2",
+        "no graph can be captured with TASK_QUEUE_ENABLE=2; set it to 0 or 1",
+        source,
+    )
+    allocator_options = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", "").split(",")
+    require(
+        "pin_memory_expandable_segments:True" not in allocator_options,
+        "no graph can be captured with pin_memory_expandable_segments in PYTORCH_NPU_ALLOC_CONF",
+        source,
+    )
 
 
 @functools.cache

@@ -16,6 +16,14 @@ class Stream(torch.Stream):
             kwargs = {"device": torch.device("npu", index_of(device)), "priority": priority}
         return super().__new__(cls, **kwargs)
 
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
     @property
     def npu_stream(self) -> int:
         return self.stream_id
@@ -27,6 +35,10 @@ class Event(torch.Event):
     ) -> Self:
         flags = {"enable_timing": enable_timing, "blocking": blocking, "interprocess": interprocess}
         return super().__new__(cls, "npu", **flags)
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        # PyTorch's own method refuses a subclass as its argument.
+        return runtime.native().milliseconds_between(self.event_id, end_event.event_id)
 
 
 class ExternalEvent:
