@@ -1,0 +1,378 @@
+"""Cases for the kernels that turn logits into tokens and scores, called by vLLM's names."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu import structured_outputs
+from vllm.v1.worker.gpu.metrics import logits as logit_metrics
+from vllm.v1.worker.gpu.sample import (
+    bad_words,
+    gumbel,
+    logit_bias,
+    logprob,
+    min_p,
+    penalties,
+    prompt_logprob,
+    thinking_budget,
+)
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.states import RequestState
+
+from tests.kernels.bench import MAX_LEN, MAX_REQS, VOCAB
+
+WORDS = -(-VOCAB // 32)
+# Few tokens and uneven odds, so that the few draws that the interpreter has time for can tell.
+ODDS = np.array([0.5, 0.0, 0.3, 0.15, 0.05])
+
+
+def temperature(b):
+    batch = b.verify_batch()
+    logits = b.logits(batch.rows)
+    b.run(gumbel.apply_temperature, logits, batch.expanded, b.choices([0, 1, 0.3, 1.7]))
+    return logits
+
+
+def greedy_sample(b):
+    batch = b.verify_batch()
+    return b.run(
+        gumbel.gumbel_sample,
+        b.logits(batch.rows).round(),  # ties
+        batch.expanded,
+        b.choices([0]),
+        b.ints(0, 99, MAX_REQS, dtype=torch.int64),
+        b.ints(0, 99, batch.rows, dtype=torch.int64),
+        apply_temperature=bool(b.trial),
+        is_drafting=False,
+    )
+
+
+def min_p_mask(b):
+    batch = b.verify_batch()
+    logits = b.logits(batch.rows)
+    b.run(min_p.apply_min_p, logits, batch.expanded, b.choices([0, 1, 0.05, 0.4]))
+    return logits
+
+
+def top_k_top_p(b):
+    k = None if b.trial == 1 else b.choices([1, 2, 20, VOCAB - 1, VOCAB], torch.int32)
+    p = None if b.trial == 2 else b.choices([1e-9, 0.31, 0.9, 1])
+    distinct, tied = (
+        b.run(topk_topp_sampler.apply_top_k_top_p, logits, k, p, has_topp_only_rows=True)
+        for logits in (b.logits(MAX_REQS), b.logits(MAX_REQS).round())
+    )
+    # vLLM's sort is not stable, so which of several equal logits it keeps is arbitrary.
+    return distinct, tied.cpu().sort().values
+
+
+def token_counts(b):
+    batch = b.batch([1] * 4)
+    masks, counts = b.ints(0, 99, MAX_REQS, WORDS), b.ints(0, 9, MAX_REQS, VOCAB)
+    b.run(
+        penalties.bincount,
+        batch.idx_mapping,
+        b.ints(0, VOCAB, MAX_REQS, MAX_LEN),
+        b.by_slot(batch, [1, MAX_LEN, 20, 1]),
+        b.by_slot(batch, [1, MAX_LEN, 33, MAX_LEN]),
+        masks,
+        counts,
+        MAX_LEN,
+    )
+    return masks, counts
+
+
+def penalised_logits(b):
+    batch = b.verify_batch()
+    logits = b.logits(batch.rows)
+    counts = b.tensor(b.rng.poisson(0.4, (MAX_REQS, VOCAB)))
+    b.run(
+        penalties.apply_penalties,
+        logits,
+        batch.expanded,
+        b.ints(-1, 4, batch.rows),
+        batch.offsets,
+        b.choices([1, 1.4, 0.6]),
+        b.choices([0, 0.5, -1]),
+        b.choices([0, 2, -0.3]),
+        b.ints(-(2**31), 2**31, MAX_REQS, WORDS),
+        counts,
+    )
+    return logits, counts
+
+
+def biased_logits(b):
+    batch = b.batch([2] * MAX_REQS)
+    logits = b.logits(batch.rows)
+
+    def id_lists(width):
+        return np.array([b.rng.permutation(VOCAB)[:width] for _ in range(MAX_REQS)])
+
+    allowed = id_lists(8)
+    allowed[:, 7] = allowed[:, 0]
+    b.run(
+        logit_bias.apply_logit_bias,
+        logits,
+        batch.expanded,
+        b.tensor(8 + batch.offsets_np, torch.int64),
+        b.tensor([0, 0, 0, 2, 2, 2, 8, 8, 1]),
+        b.tensor(allowed),
+        b.choices([0, 3, 16], torch.int32),
+        b.tensor(id_lists(16)),
+        b.tensor(b.rng.normal(0, 9, (MAX_REQS, 16)), torch.float32),
+        b.tensor([10, 99, 0, 10, 99, 99, 99, 10, 99]),
+        b.tensor([1, 4, 4, 2, 4, 4, 4, 0, 1]),
+        b.tensor([0, 1, 0, 1, 1, 0, 1, 0, 1]),
+        b.tensor(allowed[:, :4]),  # Some requests may say nothing but a stop token.
+        bool(b.trial),
+    )
+    return logits
+
+
+def banned_words(b):
+    batch = b.verify_batch()
+    logits = b.logits(batch.rows)
+    spelling, offsets = b.rng.integers(0, 2, (MAX_REQS, 16)), np.zeros((MAX_REQS, 7), int)
+    for slot in range(MAX_REQS):
+        offsets[slot, 1:] = b.rng.permutation([1, 2, 2, 3, 3, 5]).cumsum()
+        spelling[slot, offsets[slot, 1:] - 1] = b.rng.permutation(VOCAB)[:6]
+    counts = np.resize([6, 3, 6, 0], batch.size)
+    offsets[batch.slots[1], 4:] = 1  # What a slot's former owner left is not in order.
+    b.run(
+        bad_words.apply_bad_words,
+        logits,
+        batch.expanded,
+        b.tensor(spelling),
+        b.tensor(offsets),
+        b.by_slot(batch, counts),
+        b.ints(0, 2, MAX_REQS, MAX_LEN),
+        b.by_slot(batch, 2),
+        b.by_slot(batch, np.resize([2, 3, MAX_LEN, 9, 4], batch.size)),
+        b.ints(0, 2, batch.rows),
+        batch.offsets,
+        6,
+    )
+    return logits
+
+
+def thinking_budgets(b):
+    opening, closing, forced = [
+        ([0], [1], [1]),
+        ([0, 1], [2, 2], [3, 2, 2]),
+        ([0], [1, 2, 0], [3, 3, 1, 2, 0]),
+    ][b.trial]
+    requests = RequestState(MAX_REQS, 2 * MAX_LEN, 64, 15, VOCAB, b.device)
+    config = SimpleNamespace(
+        reasoning_start_token_ids=opening,
+        natural_reasoning_end_token_ids=closing,
+        reasoning_end_token_ids=forced,
+    )
+    state = thinking_budget.ThinkingBudgetState(requests, config)
+    batch = b.batch([1, 3, 2, 16, 3])
+    text = b.rng.integers(0, 4, (MAX_REQS, 2 * MAX_LEN))
+    # One section opened long before the window that a step looks at.
+    text[batch.slots[1]] = [*opening, *[3] * (2 * MAX_LEN - len(opening))]
+    lengths = b.rng.integers(1, MAX_LEN, MAX_REQS)
+    lengths[batch.slots[:2]] = 1, MAX_LEN
+    requests.all_token_ids.gpu.copy_(b.tensor(text))
+    requests.prefill_len.np[:] = lengths
+    requests.total_len.gpu.copy_(b.tensor(lengths))
+    for slot, budget in zip(batch.slots, [0, MAX_LEN, None, 2, 1], strict=True):
+        state.add_request(int(slot), SimpleNamespace(thinking_token_budget=budget))
+    b.run(state.apply_staged_writes)
+
+    results = []
+    for _ in range(3):
+        logits = b.logits(batch.rows)
+        context = SimpleNamespace(
+            idx_mapping=batch.idx_mapping,
+            idx_mapping_np=batch.slots,
+            expanded_idx_mapping=batch.expanded,
+            expanded_local_pos=batch.offsets,
+            input_ids=b.ints(0, 4, batch.rows),
+        )
+        b.run(state.apply, logits, context)
+        results.append(logits)
+        lengths[batch.slots] += batch.lengths
+        requests.total_len.gpu.copy_(b.tensor(lengths))
+    return results
+
+
+def token_logprobs(b):
+    logits = b.logits(4, [torch.float32, torch.float16, torch.float32][b.trial])
+    return b.run(logprob.compute_token_logprobs, logits, b.ints(0, VOCAB, 4, 1 + 3 * b.trial))
+
+
+def top_scores(b):
+    batch = b.batch([1, 2, 2])
+    logits = b.tensor(b.rng.normal(0, 2, (batch.rows, VOCAB)), torch.float32)
+    sampled = b.ints(0, VOCAB, batch.rows, dtype=torch.int64)
+    state = logprob.LogprobTokenIdsState(MAX_REQS, b.device)
+    for slot, ids in zip(batch.slots, ([5, 0, VOCAB - 1], None, [9]), strict=True):
+        state.add_request(int(slot), SimpleNamespace(logprob_token_ids=ids))
+    state.apply_staged_writes()
+    boundaries = [None, batch.boundaries_np.tolist(), batch.boundaries][b.trial]
+    return [
+        b.run(
+            logprob.compute_topk_scores,
+            logits,
+            [0, 2, VOCAB][b.trial],
+            sampled,
+            boundaries,
+            logprob_token_ids_state=state,
+            expanded_idx_mapping=batch.expanded,
+            max_per_req_token_ids=requested,
+            logits_mode=raw,
+        )._asdict()
+        for requested, raw in ((0, False), (3, False), (3, True))
+    ]
+
+
+def prompt_targets(b):
+    batch = b.batch([7, 1, 12])
+    return b.run(
+        prompt_logprob.get_prompt_logprobs_token_ids,
+        batch.rows,
+        batch.padded_boundaries,
+        batch.idx_mapping,
+        b.by_slot(batch, [0, 9, MAX_LEN - 13]),
+        b.ints(0, VOCAB, MAX_REQS, MAX_LEN),
+    )
+
+
+def nan_counts(b):
+    values = b.rng.choice([np.nan, np.inf, -np.inf, 1.0], (4, VOCAB))
+    values[:2] = [[np.nan], [0.0]]
+    return b.run(logit_metrics.get_num_nans, b.tensor(values, torch.float32))
+
+
+def grammar_mask(b):
+    batch = b.batch([4, 1, 2, 4, 2])
+    logits = b.logits(batch.rows)
+    mapping = [request * 4 + row for request in (4, 0, 1) for row in range(4)]
+    bitmask = b.ints(-(2**31), 2**31, len(mapping), WORDS)
+    b.run(
+        structured_outputs._apply_grammar_bitmask_kernel[len(mapping), 1],
+        logits,
+        logits.stride(0),
+        b.tensor(mapping),
+        batch.boundaries,
+        bitmask,
+        bitmask.stride(0),
+        VOCAB,
+        MASK_STRIDE=4,
+    )
+    return logits
+
+
+def drafts_to_verify(b):
+    batch = b.verify_batch()
+    starts = np.resize([9, 10, 11], batch.size).repeat(batch.lengths)
+    return b.run(
+        rejection_sampler.gather_draft_sampled,
+        b.ints(0, VOCAB, batch.rows + 2),
+        b.tensor([0, 0, *(starts + batch.offsets_np)], torch.int64),
+        b.tensor(2 + np.arange(batch.rows), torch.int64),
+        batch.expanded,
+        batch.offsets,
+        b.by_slot(batch, 10),
+    )
+
+
+def greedy_rejection(b):
+    batch = b.verify_batch()
+    logits = b.logits(batch.rows).clamp(min=-50)  # vLLM's rank of -inf counts its padding lanes.
+    drafts = np.roll(logits.cpu().argmax(-1).numpy(), 1)
+    drafts[[3, 8]] = -1, (drafts[8] + 1) % VOCAB
+    sampled, counts = b.run(
+        rejection_sampler.rejection_sample,
+        logits,
+        None,
+        b.tensor(drafts),
+        batch.boundaries,
+        b.ints(0, 99, batch.rows, dtype=torch.int64),
+        batch.idx_mapping,
+        batch.expanded,
+        batch.offsets,
+        b.choices([0]),
+        b.ints(0, 99, MAX_REQS, dtype=torch.int64),
+        [3, 1, 15][b.trial],
+        None,
+        use_fp64=False,
+        skip_masked_vocab_blocks=True,
+    )
+    verifier = SimpleNamespace(
+        enable_adaptive_verification=False,
+        sampler=SimpleNamespace(logprob_token_ids_state=None, logprobs_mode="raw_logprobs"),
+    )
+    scores = b.run(
+        rejection_sampler.RejectionSampler._get_logprobs_tensors,
+        verifier,
+        sampled,
+        counts,
+        logits,
+        batch.boundaries,
+        batch.boundaries_np,
+        batch.expanded,
+        (0, 0),
+    )
+    defined = torch.arange(sampled.shape[1]) < counts.cpu()[:, None]
+    return sampled.cpu()[defined], counts, scores._asdict()
+
+
+def _logits_of_odds(b, rows):
+    return b.tensor(np.tile(ODDS, (rows, 1)), torch.float32).log()
+
+
+def random_sample(b, count=80):
+    return b.run(
+        gumbel.gumbel_sample,
+        _logits_of_odds(b, count) * 0.5,
+        b.ints(0, MAX_REQS, count, dtype=torch.int64),
+        b.choices([0.5]),
+        b.ints(-(2**63), 2**63 - 1, MAX_REQS, dtype=torch.int64),
+        b.tensor(np.arange(count), torch.int64),
+        apply_temperature=True,
+        is_drafting=False,
+    )
+
+
+def random_rejection(b, count=30):
+    """Every token that is emitted, draft or not, must follow the target's odds."""
+    rows = np.arange(2 * count)
+    sampled, counts = b.run(
+        rejection_sampler.rejection_sample,
+        _logits_of_odds(b, 2 * count),
+        None,
+        b.tensor(np.full(2 * count, [0, 2, 0][b.trial])),
+        b.tensor(2 * np.arange(count + 1)),
+        b.tensor(rows, torch.int64),
+        b.tensor(np.arange(count), torch.int64),
+        b.tensor(rows // 2, torch.int64),
+        b.tensor(rows % 2),
+        b.tensor(np.ones(count), torch.float32),
+        b.ints(-(2**63), 2**63 - 1, count, dtype=torch.int64),
+        1,
+    )
+    return sampled.cpu()[torch.arange(2) < counts.cpu()[:, None]]
+
+
+CASES = [
+    temperature,
+    greedy_sample,
+    min_p_mask,
+    top_k_top_p,
+    token_counts,
+    penalised_logits,
+    biased_logits,
+    banned_words,
+    thinking_budgets,
+    token_logprobs,
+    top_scores,
+    prompt_targets,
+    nan_counts,
+    grammar_mask,
+    drafts_to_verify,
+    greedy_rejection,
+]
+RANDOM_CASES = [random_sample, random_rejection]

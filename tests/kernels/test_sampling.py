@@ -1,0 +1,118 @@
+"""Properties of the draw that vLLM's kernels are too slow, or too different, to vouch for."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from vllm_ascend_mtp.kernels import gumbel, rejection_sampler, topk_topp
+
+SIGNIFICANCE = 1e-3
+DRAWS = 100_000
+
+
+def draw(npu, logits, seeds, positions, greedy=False):
+    greedy = torch.full((len(logits),), greedy)
+    return gumbel.sample_rows(*(x.to(npu) for x in (logits, greedy, seeds, positions))).cpu()
+
+
+def fit(tokens, odds):
+    counts = np.bincount(tokens, minlength=len(odds))
+    return stats.chisquare(counts, odds / odds.sum() * len(tokens)).pvalue
+
+
+@pytest.mark.parametrize("varied", ["seed", "position", "both"])
+def test_draws_follow_the_softmax(npu, varied):
+    logits = torch.randn(24, generator=torch.Generator().manual_seed(0))
+    seeds = torch.arange(DRAWS) * (varied != "position")
+    positions = torch.arange(DRAWS) * (varied != "seed")
+    odds = logits.double().exp().numpy()
+    assert fit(draw(npu, logits.repeat(DRAWS, 1), seeds, positions), odds) > SIGNIFICANCE
+    too_cold = logits.repeat(DRAWS, 1) * 1.05
+    assert fit(draw(npu, too_cold, seeds, positions), odds) < SIGNIFICANCE
+
+
+@pytest.mark.parametrize(("seed_gap", "position_gap"), [(1, 0), (0, 1), (1, -1), (2**32, 0)])
+def test_neighbouring_draws_are_independent(npu, seed_gap, position_gap):
+    logits, items = torch.zeros(DRAWS, 8), torch.arange(DRAWS)
+    seeds, positions = 2 * (items // 500), 2 * (items % 500) + 1
+    first = draw(npu, logits, seeds, positions)
+    second = draw(npu, logits, seeds + seed_gap, positions + position_gap)
+    assert fit(first * 8 + second, np.ones(64)) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("share", [2.0**-24, 0.25, 0.5, 1.0])
+def test_a_ragged_cumsum_never_yields_a_masked_token(npu, monkeypatch, share):
+    logits = torch.tensor([[-math.inf, 0, -math.inf, 0, math.nan, 0, 0, -math.inf]])
+    # Errors that lift every masked token above the token before it.
+    errors = torch.tensor([1e-6, -1e-6] * 2 + [1e-6, -1e-6, -1e-6, 1e-6]).to(npu)
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda x, dim: torch.cumsum(x, dim) + errors)
+    monkeypatch.setattr(gumbel, "uniform", lambda *_: torch.full((1,), share, device=npu))
+    token = draw(npu, logits, torch.arange(1), torch.arange(1))
+    assert logits[0, token] == 0
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_degenerate_rows_give_a_token(npu, greedy):
+    inf, nan = math.inf, math.nan
+    logits = torch.tensor([[-inf] * 3, [nan] * 3, [nan, 0, -inf], [0, 1e30, inf]])
+    tokens = draw(npu, logits, torch.arange(4), torch.arange(4), greedy).tolist()
+    assert set(tokens[:2]) <= {0, 1, 2}
+    assert tokens[2:] == [1, 2]
+
+
+def test_a_seed_gives_the_same_tokens_with_drafts_and_without(npu):
+    length, num_drafts = 200, 3
+    generator = torch.Generator().manual_seed(1)
+    logits = 3 * torch.randn(length + num_drafts, 6, generator=generator)
+    positions = torch.arange(len(logits))
+    plain = draw(npu, logits, torch.full_like(positions, 7), positions).tolist()
+
+    emitted, rounds = [], set()
+    while len(emitted) < length:
+        rows = positions[len(emitted) : len(emitted) + 1 + num_drafts]
+        slot = torch.zeros_like(rows)
+        tensors = (logits[rows].argmax(-1).roll(1), torch.tensor([0, len(rows)]), rows, slot[:1])
+        tensors += (slot, torch.arange(len(rows)), torch.ones(1), torch.tensor([7]))
+        sampled, count = rejection_sampler.rejection_sample(
+            logits[rows].to(npu), None, *(x.to(npu) for x in tensors), num_drafts
+        )
+        emitted += sampled.cpu()[0, : count.item()].tolist()
+        rounds.add(count.item())
+    assert emitted[:length] == plain[:length]
+    assert rounds == {1, 2, 3, 4}
+
+
+def test_only_leading_matches_are_accepted(npu):
+    sampled = torch.tensor([[0, 1, 2, 3]] * 4)
+    drafts = torch.tensor([[0, 1, 2], [0, 9, 2], [-1, 1, 2], [0, 1, -1]])
+    assert rejection_sampler.count_accepted(sampled.to(npu), drafts.to(npu)).tolist() == [
+        3,
+        1,
+        0,
+        2,
+    ]
+
+
+def test_top_k_takes_any_k_and_neutral_values_leave_the_row(npu, monkeypatch):
+    vocab_size = 3000
+    monkeypatch.setattr(topk_topp, "SORT_LOGITS", 2 * vocab_size)
+    # So wide a range that most probabilities underflow.
+    row = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(2)).float()
+    k = torch.tensor([1, 1025, vocab_size])
+    expected = row.repeat(3, 1).masked_fill(row < vocab_size - k[:, None], -math.inf)
+    for p in (None, torch.ones(3, device=npu)):
+        logits = row.repeat(3, 1).to(npu)
+        topk_topp.mask_rows_(logits, k.to(npu), p)
+        assert torch.equal(logits.cpu(), expected)
+
+
+def test_unsupported_sampling_is_refused():
+    with pytest.raises(ValueError, match="Random drafts"):
+        gumbel.gumbel_sample(*[None] * 5, apply_temperature=True, is_drafting=True)
+    with pytest.raises(ValueError, match="standard rejection"):
+        rejection_sampler.rejection_sample(*[None] * 10, 3, use_block_verification=True)
+    with pytest.raises(ValueError, match="At most 15"):
+        rejection_sampler.rejection_sample(*[None] * 10, 16)
