@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import threading
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -64,10 +64,16 @@ def _publish_torch_npu() -> None:
         "torch_npu",
         __version__=_SIMULATED_VERSION,
         npu=npu,
+        npu_fusion_attention=_refuse_training_attention,
         _C=_publish("torch_npu._C", _weak_ref_tensor=torch.ops.npu_simulator.weak_alias),
         **operators.register(),
     )
     sys.modules["torch_npu.npu"] = npu
+
+
+def _refuse_training_attention(*args: Any, **kwargs: Any) -> NoReturn:
+    """`transformers` imports this name wherever it finds an NPU."""
+    raise NotImplementedError("npu_fusion_attention is not simulated.")
 
 
 def _publish(name: str, **members: Any) -> ModuleType:

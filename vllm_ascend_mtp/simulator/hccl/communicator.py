@@ -51,7 +51,7 @@ class Communicator:
         self.rank = rank
         self.size = size
         self._largest_message: int | None = None
-        self._exchanges = 0
+        self.exchanges = 0
         self._timeout_s = runtime.settings().hccl_timeout_s
         self._inboxes: dict[int, Tensor] = {}
         self._gloo: Any = _connect(store, rank, size, timeout) if size > 1 else None
@@ -81,7 +81,7 @@ class Communicator:
         self, call: str, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]
     ) -> None:
         """Send and fill host tensors, by rank. Every rank named must describe the same `call`."""
-        self._exchanges += 1
+        self.exchanges += 1
         deadline = time.monotonic() + self._timeout_s
         peers = sorted({*outgoing, *incoming} - {self.rank})
         bodies = {peer: _bytes_of(outgoing.get(peer)) for peer in peers}
@@ -150,7 +150,7 @@ class Communicator:
 
     def _issued(self, call: str) -> str:
         caller = f"rank {self.rank} of {self.size}"
-        return f"{caller} issued {call} as call {self._exchanges} on {self.name}"
+        return f"{caller} issued {call} as call {self.exchanges} on {self.name}"
 
 
 def _bytes_of(tensor: Tensor | None) -> Tensor:

@@ -195,10 +195,10 @@ def _exchange(
     )
     own = _own_exchanges.get(communicator, 0)
     check.require(
-        communicator._exchanges == own,
+        communicator.exchanges == own,
         "no other collective may use the group {}, which has carried {}",
         call.group_ep,
-        communicator._exchanges - own,
+        communicator.exchanges - own,
     )
     _own_exchanges[communicator] = own + 1
     # The communicator fails the call unless every rank describes it in the same words.
