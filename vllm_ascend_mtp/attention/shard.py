@@ -38,3 +38,17 @@ class Shard:
         """The global position that this rank's `indices`-th entries hold."""
         run = indices // self.interleave * self.size + self.rank
         return run * self.interleave + indices % self.interleave
+
+    def slots(
+        self,
+        positions: torch.Tensor,
+        written: torch.Tensor,
+        block_table: torch.Tensor,
+        block_size: int,
+    ) -> torch.Tensor:
+        """Flat cache slots for `[requests, width]` positions; `NO_SLOT` where none is written."""
+        if self.size > 1:
+            written = written & self.owns(positions)
+        indices = self.count(positions) * written
+        blocks = block_table.gather(1, indices // block_size).long()
+        return torch.where(written, blocks * block_size + indices % block_size, NO_SLOT)

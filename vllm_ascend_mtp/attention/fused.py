@@ -1,0 +1,58 @@
+"""What decode and prefill share in calling the fused attention operators."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch_npu
+
+FULL_MASK = 0
+CAUSAL = 3
+_CAUSAL_MASK_SIDE = 2048
+_MAX_MERGED = 16
+
+
+class Queries(NamedTuple):
+    query: torch.Tensor
+    query_rope: torch.Tensor | None = None
+
+
+class Keys(NamedTuple):
+    key: torch.Tensor
+    value: torch.Tensor
+    key_rope: torch.Tensor | None = None
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys: `[..., D]` outputs and their `[..., 1]` log-sum-exp."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+
+
+@cache
+def causal_mask(device: torch.device) -> torch.Tensor:
+    """Causal mode takes this one mask whatever the lengths."""
+    return torch.ones(_CAUSAL_MASK_SIDE, _CAUSAL_MASK_SIDE, dtype=torch.bool).triu(1).to(device)
+
+
+def merge(parts: list[Partial]) -> Partial:
+    """Attention over all the parts' keys together, in fp32."""
+    if len(parts) > _MAX_MERGED:
+        return merge([merge(parts[:_MAX_MERGED]), *parts[_MAX_MERGED:]])
+    first = parts[0]
+    out, lse = torch_npu.npu_attention_update(
+        [part.lse.contiguous().view(-1) for part in parts],
+        [part.out.float().contiguous().flatten(0, -2) for part in parts],
+        1,
+    )
+    return Partial(out.view(first.out.shape), lse.view(first.lse.shape))
+
+
+def join(outputs: list[torch.Tensor], num_tokens: int) -> torch.Tensor:
+    """The short and the long requests' outputs, then zeros for any padding that vLLM added."""
+    if (padding := num_tokens - sum(len(out) for out in outputs)) > 0:
+        outputs = [*outputs, outputs[0].new_zeros(padding, *outputs[0].shape[1:])]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

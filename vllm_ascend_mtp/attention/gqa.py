@@ -1,0 +1,114 @@
+"""Grouped-query attention."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionImpl
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_ascend_mtp.attention.backend import AscendBackend
+from vllm_ascend_mtp.attention.builder import context_workspace
+from vllm_ascend_mtp.attention.fused import Keys, Queries, join
+from vllm_ascend_mtp.attention.paged import attend_paged
+from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
+from vllm_ascend_mtp.support import GQA_HEAD_SIZE, refuse_model
+
+
+class GqaBackend(AscendBackend):
+    @staticmethod
+    def get_impl_cls() -> type[GqaAttention]:
+        return GqaAttention
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Layer, then part, then block: the operators need K and V each to be contiguous."""
+        return (KVCacheLayout.LHBNC,)
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Keys in one part and values in the other, with heads padded to the operator's size."""
+        row_bytes = spec.num_kv_heads * GQA_HEAD_SIZE * spec.dtype.itemsize
+        return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
+
+
+class GqaAttention(AttentionImpl[AttentionPlan]):
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        **extras: Any,
+    ) -> None:
+        for feature, setting in {
+            "ALiBi": alibi_slopes,
+            "capped attention scores": logits_soft_cap,
+            "layers that share a cache": kv_sharing_target_layer_name,
+            **extras,
+        }.items():
+            if setting is not None:
+                refuse_model(feature)
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self._context_workspace = context_workspace(get_current_vllm_config())
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: AttentionPlan | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        query, key, value = (_pad_heads(part) for part in (query, key, value))
+        if (plan := attn_metadata) is None:
+            reserve_workspace(query, self._context_workspace, 2 * GQA_HEAD_SIZE)
+            return output.zero_()
+
+        keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+        written = len(plan.slots)
+        torch_npu.npu_scatter_pa_kv_cache(
+            key[:written], value[:written], keys, values, plan.slots, cache_mode="Norm"
+        )
+        queries, outputs = Queries(query), []
+        if plan.paged is not None:
+            outputs.append(
+                attend_paged(queries, Keys(keys, values), Keys(key, value), plan.paged, self.scale)
+            )
+        if plan.prefill is not None:
+            outputs.append(
+                attend_prefill(
+                    queries, (key, value), (keys, values), Keys, plan.prefill, self.scale
+                )
+            )
+        return output.copy_(join(outputs, len(query))[..., : output.shape[-1]])
+
+
+def _pad_heads(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros change no score, and the scale is given apart."""
+    missing = GQA_HEAD_SIZE - tensor.shape[-1]
+    return F.pad(tensor, (0, missing)) if missing else tensor.contiguous()

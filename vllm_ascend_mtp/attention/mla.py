@@ -1,0 +1,178 @@
+"""Multi-head latent attention: absorbed for short queries, expanded for long ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch_npu
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pcp_group
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
+
+from vllm_ascend_mtp.attention.builder import context_workspace
+from vllm_ascend_mtp.attention.fused import Keys, Queries, join
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer, LatentBackend, RopeBackend
+from vllm_ascend_mtp.attention.paged import attend_paged
+from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows
+from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
+from vllm_ascend_mtp.support import refuse_model
+
+_MAX_TRANSPOSED_ROW = 65535
+
+
+class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        mla_modules: MLAModules,
+        cache_config: object = None,
+        quant_config: object = None,
+        prefix: str = "",
+        **_: Any,
+    ) -> None:
+        # The parent's constructor would build vLLM's own attention layer and its single cache.
+        torch.nn.Module.__init__(self)
+        rope = mla_modules.rotary_emb
+        if rope is None or rope.is_neox_style or mla_modules.g_proj is not None:
+            refuse_model("latent attention with a gate or without interleaved rope")
+        self.parts = mla_modules  # The model owns these modules, and loads their weights.
+        self.num_heads = num_heads
+        self.scale = scale
+        self.nope_width = qk_nope_head_dim
+        self.value_width = v_head_dim
+        self.q_lora_rank = q_lora_rank
+        self.latent_cache = CacheLayer(f"{prefix}.attn", kv_lora_rank, LatentBackend)
+        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim, RopeBackend)
+        self._context_workspace = context_workspace(get_current_vllm_config())
+
+    def process_weights_after_loading(self) -> None:
+        """Split the up-projection by head, for absorbed attention."""
+        weight = self.parts.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
+        self.key_up = weight[:, : self.nope_width].contiguous()
+        self.value_up = weight[:, self.nope_width :].transpose(1, 2).contiguous()
+
+    def forward(
+        self,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        llama_4_scaling: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        query, compressed = self._project(hidden_states)
+        if llama_4_scaling is not None:
+            query = (query * llama_4_scaling).to(query.dtype)
+        plans = get_forward_context().attn_metadata
+        if plans is None:
+            reserve_workspace(query, self._context_workspace, query.shape[-1] + self.value_width)
+            out = query.new_zeros(len(query), self.num_heads, self.value_width)
+        else:
+            out = self._attend(query, compressed, positions, plans[self.latent_cache.layer_name])
+        return self.parts.o_proj(out.flatten(1))[0]
+
+    def _project(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        parts = self.parts
+        if self.q_lora_rank is None:
+            query = parts.q_proj(hidden_states)[0]
+            compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
+        else:
+            both = parts.fused_qkv_a_proj(hidden_states)[0]
+            query = parts.q_b_proj(parts.q_a_layernorm(both[:, : self.q_lora_rank]))[0]
+            compressed = both[:, self.q_lora_rank :]
+        return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous()
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        compressed: torch.Tensor,
+        positions: torch.Tensor,
+        plan: AttentionPlan,
+    ) -> torch.Tensor:
+        tokens = len(query)
+        cos, sin = self._rotation(positions, plan)
+        mine = slice(0, tokens)
+        if plan.split:
+            # Every rank caches the whole prompt, or its DCP shard of it, before any attends.
+            pcp = get_pcp_group()
+            compressed = pcp.all_gather(compressed, dim=0)
+            mine = slice(pcp.rank_in_group * tokens, (pcp.rank_in_group + 1) * tokens)
+        latent, rope = self._write_cache(compressed, cos, sin, plan.slots)
+        own = latent[mine], rope[mine]
+        query_rope = torch_npu.npu_interleave_rope(
+            query[:, :, None, self.nope_width :].contiguous(), cos[mine], sin[mine]
+        )
+        queries = Queries(query[..., : self.nope_width], query_rope.squeeze(2))
+
+        outputs = []
+        if plan.paged is not None:
+            outputs.append(self._attend_absorbed(queries, own, plan.paged))
+        if plan.prefill is not None:
+            cache = self.latent_cache.entries, self.rope_cache.entries
+            outputs.append(
+                attend_prefill(queries, own, cache, self._expand, plan.prefill, self.scale)
+            )
+        return join(outputs, tokens)
+
+    def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> tuple[torch.Tensor, ...]:
+        rope = self.parts.rotary_emb
+        if id(rope) not in plan.rotations:
+            if plan.split:
+                positions = get_pcp_group().all_gather(positions, dim=0)
+            halves = rope.cos_sin_cache.index_select(0, positions)[:, None, None].chunk(2, dim=-1)
+            plan.rotations[id(rope)] = tuple(torch.cat([half, half], dim=-1) for half in halves)
+        return plan.rotations[id(rope)]
+
+    def _write_cache(
+        self, compressed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor
+    ) -> Entries:
+        norm, written = self.parts.kv_a_layernorm, len(slots)
+        rope, latent = torch_npu.npu_kv_rmsnorm_rope_cache_v2(
+            compressed[:written, None, None],
+            norm.weight,
+            cos[:written],
+            sin[:written],
+            slots,
+            self.rope_cache.entries,
+            self.latent_cache.entries,
+            epsilon=norm.variance_epsilon,
+            cache_mode="PA",
+            is_output_kv=True,
+        )
+        return latent.squeeze(1), rope.squeeze(1)
+
+    def _attend_absorbed(self, queries: Queries, own: Entries, rows: PagedRows) -> torch.Tensor:
+        absorbed = _project_heads(queries.query[: rows.num_tokens], self.key_up)
+        latents = self.latent_cache.entries
+        out = attend_paged(
+            queries._replace(query=absorbed),
+            Keys(latents, latents, self.rope_cache.entries),
+            Keys(own[0], own[0], own[1]),
+            rows,
+            self.scale,
+        )
+        return _project_heads(out, self.value_up)
+
+    def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:
+        heads = self.parts.kv_b_proj(latent.squeeze(1))[0].unflatten(1, (self.num_heads, -1))
+        return Keys(
+            heads[..., : self.nope_width],
+            heads[..., self.nope_width :],
+            rope.expand(-1, self.num_heads, -1),
+        )
+
+
+def _project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`[tokens, heads, A]` times `[heads, A, B]`."""
+    order = [1, 0, 2]
+    if tokens.shape[1] * tokens.shape[2] > _MAX_TRANSPOSED_ROW:
+        tokens, order = tokens.transpose(0, 1), [0, 1, 2]
+    return torch_npu.npu_transpose_batchmatmul(
+        tokens.contiguous(), weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
+    )

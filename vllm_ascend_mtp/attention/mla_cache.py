@@ -1,0 +1,74 @@
+"""MLA's latent and rope caches.
+
+The operators need two contiguous tensors where vLLM would lay out one. So each is a cache layer
+of its own, and whatever vLLM does to a block it does to both.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_ascend_mtp.attention.backend import AscendBackend
+from vllm_ascend_mtp.attention.builder import PlanBuilder
+
+
+class LatentBackend(AscendBackend):
+    @staticmethod
+    def get_impl_cls() -> NoReturn:
+        raise NotImplementedError("An MLA layer attends by itself; its caches only hold entries.")
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+
+class RopeBackend(LatentBackend):
+    @staticmethod
+    def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
+        return _NoPlan
+
+
+class _NoPlan(PlanBuilder):
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """The latent cache's plan serves the rope cache too."""
+
+
+class CacheLayer(torch.nn.Module, AttentionLayerBase):
+    def __init__(self, name: str, width: int, backend: type[LatentBackend]) -> None:
+        super().__init__()
+        self.layer_name = name
+        self.width = width
+        self.backend = backend
+        self.kv_cache = torch.tensor([])
+        get_current_vllm_config().compilation_config.static_forward_context[name] = self
+
+    @property
+    def entries(self) -> torch.Tensor:
+        """`[blocks, block size, 1, width]`, once vLLM has allocated it."""
+        return self.kv_cache.transpose(1, 2)
+
+    def get_attn_backend(self) -> type[LatentBackend]:
+        return self.backend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        return FullAttentionManager.layer_config(
+            MLAAttentionSpec(
+                block_size=vllm_config.cache_config.block_size,
+                num_kv_heads=1,
+                max_tp_shards=1,
+                head_size=self.width,
+                dtype=vllm_config.model_config.dtype,
+            )
+        )

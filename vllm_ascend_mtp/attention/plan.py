@@ -1,0 +1,72 @@
+"""What one forward pass tells every attention layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from vllm_ascend_mtp.graphs.acl import HostLengths
+
+
+@dataclass
+class PagedRows:
+    """Requests of up to 1 + K queries, padded to `[requests, width]`, that read the paged cache."""
+
+    width: int
+    block_table: torch.Tensor
+    lengths: HostLengths
+    mask: torch.Tensor | None
+    """True where a slot is hidden. None when `lengths` are exact."""
+    blind: torch.Tensor | None
+    """`[requests, width]`, true where a query sees nothing in this rank's shard."""
+    pad: torch.Tensor | None = None
+    """The token that fills each row, where the batch does not come padded."""
+    unpad: torch.Tensor | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.block_table) * self.width if self.unpad is None else len(self.unpad)
+
+    def to_rows(self, tokens: torch.Tensor) -> torch.Tensor:
+        rows = tokens[: self.num_tokens] if self.pad is None else tokens.index_select(0, self.pad)
+        return rows.contiguous().unflatten(0, (-1, self.width))
+
+    def to_tokens(self, rows: torch.Tensor) -> torch.Tensor:
+        tokens = rows.flatten(0, 1)
+        return tokens if self.unpad is None else tokens.index_select(0, self.unpad)
+
+
+@dataclass
+class ContextChunk:
+    """As much cached context as the workspace holds, and the queries that attend to it."""
+
+    block_table: torch.Tensor
+    offsets: torch.Tensor
+    counts: torch.Tensor
+    size: int
+    keep: torch.Tensor | None
+    """Under DCP, which of the entries gathered from all ranks are context, request by request."""
+    queries: torch.Tensor
+    query_ends: list[int]
+    key_ends: list[int]
+
+
+@dataclass
+class PrefillRows:
+    """Longer queries, whose lengths the host knows."""
+
+    tokens: slice
+    query_ends: list[int]
+    context: list[ContextChunk]
+
+
+@dataclass
+class AttentionPlan:
+    slots: torch.Tensor
+    paged: PagedRows | None
+    prefill: PrefillRows | None = None
+    split: bool = False
+    """The tokens are one PCP rank's share, and `slots` cover those of all ranks."""
+    rotations: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
+    """Cosines and sines by rope table, looked up by the first layer for the rest."""

@@ -1,0 +1,100 @@
+"""Attention of long queries: causal over their own tokens, then over cached context by chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from vllm.distributed import get_dcp_group
+
+from vllm_ascend_mtp.attention.fused import (
+    CAUSAL,
+    FULL_MASK,
+    Keys,
+    Partial,
+    Queries,
+    causal_mask,
+    merge,
+)
+from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows
+
+Entries = tuple[torch.Tensor, torch.Tensor]
+"""The two things that a layer caches for each token: K and V, or latent and rope."""
+
+
+def attend_prefill(
+    queries: Queries,
+    own: Entries,
+    cache: Entries,
+    expand: Callable[[torch.Tensor, torch.Tensor], Keys],
+    rows: PrefillRows,
+    scale: float,
+) -> torch.Tensor:
+    """`queries` and `own` cover the whole batch; `expand` turns cache entries into keys."""
+    queries = Queries(*(None if q is None else q[rows.tokens].contiguous() for q in queries))
+    keys = expand(own[0][rows.tokens], own[1][rows.tokens])
+    out, lse = _attend(queries, keys, rows.query_ends, rows.query_ends, scale, CAUSAL)
+    if not rows.context:
+        return out
+    out = out.float()
+    for chunk in rows.context:
+        entries = _gather(cache, chunk)  # Even if no query here needs it, another rank's may.
+        if not chunk.query_ends:
+            continue
+        picked = chunk.queries
+        some = Queries(*(None if q is None else q.index_select(0, picked) for q in queries))
+        part = _attend(some, expand(*entries), chunk.query_ends, chunk.key_ends, scale, FULL_MASK)
+        merged = merge([Partial(out.index_select(0, picked), lse.index_select(0, picked)), part])
+        out.index_copy_(0, picked, merged.out)
+        lse.index_copy_(0, picked, merged.lse)
+    return out.to(queries.query.dtype)
+
+
+def reserve_workspace(queries: torch.Tensor, context_tokens: int, key_width: int) -> None:
+    """Let vLLM's memory profile, which runs no attention, see the most that a prefill holds.
+
+    That is a chunk's keys before and after they are made contiguous, and four fp32 outputs:
+    the running one, the two that are merged, and the result.
+    """
+    tokens, heads, width = queries.shape
+    queries.new_empty(heads * (2 * context_tokens * key_width + 8 * tokens * width))
+
+
+def _gather(cache: Entries, chunk: ContextChunk) -> Entries:
+    first, second = (part.new_empty(chunk.size, *part.shape[2:]) for part in cache)
+    torch_npu.npu_gather_pa_kv_cache(
+        *cache, chunk.block_table, chunk.counts, first, second, seq_offset=chunk.offsets
+    )
+    if chunk.keep is None:
+        return first, second
+    # Context is attended to without a mask, so the shards' entries need no reordering.
+    joined = get_dcp_group().all_gather(torch.cat([first, second], dim=-1), dim=0)
+    kept = joined.index_select(0, chunk.keep)
+    return kept[..., : first.shape[-1]], kept[..., first.shape[-1] :]
+
+
+def _attend(
+    queries: Queries,
+    keys: Keys,
+    query_ends: list[int],
+    key_ends: list[int],
+    scale: float,
+    mode: int,
+) -> Partial:
+    keys = Keys(*(None if part is None else part.contiguous() for part in keys))
+    return Partial(
+        *torch_npu.npu_fused_infer_attention_score_v2(
+            **queries._asdict(),
+            **keys._asdict(),
+            atten_mask=causal_mask(keys.key.device) if mode == CAUSAL else None,
+            actual_seq_qlen=query_ends,
+            actual_seq_kvlen=key_ends,
+            num_query_heads=queries.query.shape[1],
+            num_key_value_heads=keys.key.shape[1],
+            softmax_scale=scale,
+            input_layout="TND",
+            sparse_mode=mode,
+            return_softmax_lse=True,
+        )
+    )

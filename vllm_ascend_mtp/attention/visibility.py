@@ -1,0 +1,63 @@
+"""The one rule of decode attention.
+
+A query sees a cache entry when the position that the entry holds is not past the query's own.
+The device applies it, because only the device knows how many drafts were accepted. The host
+gives a bound on each request's length, and so never waits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from vllm_ascend_mtp.attention.plan import PagedRows
+from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.graphs.acl import HostLengths
+
+
+class Visibility:
+    def __init__(
+        self,
+        shard: Shard,
+        block_size: int,
+        max_model_len: int,
+        max_queries: int,
+        exact: bool,
+        device: torch.device,
+    ) -> None:
+        self.shard = shard
+        self.block_size = block_size
+        self.exact = exact
+        self.table_width = -(-max_model_len // (block_size * shard.size))
+        entries = 0 if exact else self.table_width * block_size
+        self._held = shard.position(torch.arange(entries, dtype=torch.int32, device=device))
+        self._mask = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
+
+    def lengths(self, starts: np.ndarray, width: int) -> list[int]:
+        """What the operator is told for requests with `width` queries from `starts` on.
+
+        `starts` may run ahead of the truth unless lengths are exact.
+        """
+        if self.exact:
+            # Causal mode is wrong on a shard, so there the cache supplies only what came before.
+            return (starts + width if self.shard.size == 1 else self.shard.count(starts)).tolist()
+        # Whole blocks, so that a bound seldom moves and its graph seldom needs an update.
+        blocks = -(-self.shard.count(starts + width) // self.block_size)
+        return (blocks.clip(1, self.table_width) * self.block_size).tolist()
+
+    def rows(
+        self, positions: torch.Tensor, block_table: torch.Tensor, lengths: HostLengths
+    ) -> PagedRows:
+        """For `[requests, width]` query positions. The next call overwrites the mask."""
+        requests, width = positions.shape
+        first_held = self.shard.rank * self.shard.interleave
+        sharded = self.shard.size > 1
+        if self.exact:
+            blind = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
+            # Padding keeps the causal diagonal straight, so it may run past the last block.
+            return PagedRows(width, F.pad(block_table, (0, 1)), lengths, None, blind)
+        mask = self._mask[: requests * width * len(self._held)].view(requests, 1, width, -1)
+        torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
+        table = block_table[:, : self.table_width].contiguous()
+        return PagedRows(width, table, lengths, mask, positions < first_held if sharded else None)

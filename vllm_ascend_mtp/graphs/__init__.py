@@ -1,0 +1,1 @@
+"""Which shapes to capture, and how to capture and replay them."""

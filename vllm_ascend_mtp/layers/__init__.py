@@ -1,0 +1,22 @@
+"""vLLM's layers on the vendor's fused operators."""
+
+
+def register() -> None:
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    from vllm_ascend_mtp.attention.mla import AscendLatentAttention
+    from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
+    from vllm_ascend_mtp.layers.moe import AscendMoERunner
+    from vllm_ascend_mtp.layers.norm import AscendRMSNorm
+    from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
+
+    for layer in (
+        AscendLatentAttention,
+        AscendMoERunner,
+        AscendRMSNorm,
+        AscendRotaryEmbedding,
+        AscendSiluAndMul,
+    ):
+        (stock,) = layer.__bases__
+        if stock.__name__ not in op_registry_oot:
+            stock.register_oot(layer)

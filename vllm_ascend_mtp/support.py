@@ -1,0 +1,215 @@
+"""What the plugin refuses at start-up. Each refusal gives its cause and its remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from safetensors import safe_open
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+MAX_DRAFT_TOKENS = 15
+GQA_HEAD_SIZE = 128
+GQA_BLOCK_SIZES = (128, 256, 384, 512)
+MLA_SIZES = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+
+
+def refuse(cause: str, remedy: str) -> NoReturn:
+    raise ValueError(f"vllm-ascend-mtp: {cause}. {remedy}.")
+
+
+def refuse_quantization(method: str) -> NoReturn:
+    cause = f"the checkpoint is quantized as {method!r}, which is not supported"
+    if "fp8" in method or "fp4" in method:
+        cause += ": Ascend A2 and A3 have no FP8 or FP4 arithmetic"
+    refuse(cause, "Convert it to bf16, or serve its bf16 original")
+
+
+def check(config: VllmConfig) -> None:
+    if config.model_config is None:
+        return
+    for in_use, feature, remedy in _optional_features(config):
+        if in_use:
+            refuse(f"{feature} is not supported", remedy)
+    _check_model(config.model_config)
+    _check_block_size(config)
+    _check_speculation(config)
+    _check_layout(config)
+
+
+def check_attention_layer(layer: AttentionSelectorConfig) -> None:
+    for in_use, feature in (
+        (layer.use_mla, "its own kind of latent attention"),
+        (layer.has_sliding_window, "sliding-window attention"),
+        (layer.has_sink, "attention sinks"),
+        (layer.attn_type != "decoder" or layer.use_non_causal, "attention that is not causal"),
+        (layer.head_size > GQA_HEAD_SIZE, f"attention heads wider than {GQA_HEAD_SIZE}"),
+    ):
+        if in_use:
+            refuse_model(feature)
+
+
+def refuse_model(feature: str) -> NoReturn:
+    refuse(f"this model has {feature}, which is not supported", "Serve a model without it")
+
+
+def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    for in_use, feature, flag in (
+        (config.lora_config, "LoRA", "--enable-lora"),
+        (config.kv_transfer_config, "a KV connector", "--kv-transfer-config"),
+        (cache.kv_offloading_size, "cache offloading", "--kv-offloading-size"),
+        (config.offload_config.uva.cpu_offload_gb, "weight offloading", "--cpu-offload-gb"),
+        (
+            config.offload_config.prefetch.offload_group_size,
+            "weight offloading",
+            "--offload-group-size",
+        ),
+        (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
+        (config.watermark_config, "watermarking", "--watermark-config"),
+        (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
+        (config.attention_config.backend, "choosing an attention backend", "--attention-backend"),
+        (cache.cache_dtype != "auto", "a cache dtype of its own", "--kv-cache-dtype"),
+        (model.enable_prompt_embeds, "a prompt of embeddings", "--enable-prompt-embeds"),
+        (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
+        (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),
+        (model.use_fp64_gumbel, "float64 sampling", "--use-fp64-gumbel"),
+        (parallel.use_ubatching, "micro-batching", "--enable-dbo and --ubatch-size"),
+        (parallel.enable_elastic_ep, "elastic expert parallelism", "--enable-elastic-ep"),
+        (parallel.enable_fault_tolerance, "fault tolerance", "--enable-fault-tolerance"),
+        (parallel.dcp_q_replicate, "replicating queries under DCP", "--dcp-q-replicate"),
+        (
+            parallel.enable_batch_sharded_sampling,
+            "batch-sharded sampling",
+            "--enable-batch-sharded-sampling",
+        ),
+        (
+            parallel.expert_placement_strategy != "linear",
+            "another placement of experts",
+            "--expert-placement-strategy",
+        ),
+        (
+            parallel.all2all_backend != "allgather_reducescatter",
+            "choosing how experts exchange tokens",
+            "--all2all-backend",
+        ),
+    ):
+        yield in_use, feature, f"Remove {flag}"
+    yield (
+        parallel.pipeline_parallel_size > 1,
+        "pipeline parallelism, which would cut the decode step's graphs between ranks,",
+        "Use tensor, expert or data parallelism in place of --pipeline-parallel-size",
+    )
+
+
+def _check_model(model: ModelConfig) -> None:
+    import torch
+
+    for in_use, feature in (
+        (model.runner_type != "generate", "a pooling task"),
+        (model.is_multimodal_model, "inputs other than text"),
+        (model.is_encoder_decoder, "an encoder"),
+        (model.is_hybrid or model.is_attention_free, "recurrent layers"),
+        (hasattr(model.hf_text_config, "index_topk"), "sparse attention"),
+    ):
+        if in_use:
+            refuse_model(feature)
+    if model.dtype not in (torch.bfloat16, torch.float16):
+        refuse(f"the fused operators do not take {model.dtype}", "Pass --dtype bfloat16")
+    if model.use_mla:
+        if model.dtype != torch.bfloat16:
+            refuse("MLA's prefill operator takes bf16 only", "Pass --dtype bfloat16")
+        for name, size in MLA_SIZES.items():
+            if (found := getattr(model.hf_text_config, name)) != size:
+                refuse(
+                    f"the MLA operators need {name} = {size}, and this model has {found}",
+                    "Serve a model with DeepSeek-V3's head sizes",
+                )
+
+
+def _check_block_size(config: VllmConfig) -> None:
+    if not config.cache_config.user_specified_block_size:
+        return
+    size = config.cache_config.block_size
+    if config.model_config.use_mla:
+        legal, rule = size % 16 == 0 and size <= 1024, "a multiple of 16, up to 1024"
+    else:
+        legal, rule = size in GQA_BLOCK_SIZES, f"one of {GQA_BLOCK_SIZES}"
+    if not legal:
+        refuse(
+            f"the attention operator needs a block size that is {rule}, not {size}",
+            "Remove --block-size to get 128",
+        )
+
+
+def _check_speculation(config: VllmConfig) -> None:
+    spec = config.speculative_config
+    if spec is None:
+        return
+    if spec.method != "mtp":
+        refuse(f"speculative method {spec.method!r} is not supported", 'Use "method": "mtp"')
+    if spec.num_speculative_tokens > MAX_DRAFT_TOKENS:
+        refuse(
+            f"num_speculative_tokens is {spec.num_speculative_tokens}, but the attention operator "
+            f"takes {1 + MAX_DRAFT_TOKENS} query tokens a request",
+            f"Use {MAX_DRAFT_TOKENS} or fewer",
+        )
+    if not _has_mtp_layer(spec.draft_model_config):
+        refuse(
+            "the checkpoint has no MTP layer",
+            "Serve one that keeps its MTP weights, or remove --speculative-config",
+        )
+    if spec.use_multi_module_mtp():
+        refuse_model("several MTP layers")
+    dcp = config.parallel_config.decode_context_parallel_size
+    for key, in_use in {
+        "draft_sample_method": spec.draft_sample_method != "greedy",
+        "rejection_sample_method": spec.rejection_sample_method != "standard",
+        "num_speculative_tokens_per_batch_size": spec.num_speculative_tokens_per_batch_size,
+        "enable_adaptive_verification": spec.enable_adaptive_verification,
+        "draft_decode_context_parallel_size": (spec.draft_decode_context_parallel_size or dcp)
+        != dcp,
+        "draft_lm_head_quantization": spec.draft_lm_head_quantization,
+        "use_local_argmax_reduction": spec.use_local_argmax_reduction,
+        "prefill_context_kv_only": spec.prefill_context_kv_only,
+        "parallel_drafting": spec.parallel_drafting,
+        "kv_cache_dtype": spec.kv_cache_dtype not in (None, "auto"),
+        "attention_backend": spec.attention_backend,
+    }.items():
+        if in_use:
+            refuse(f"this value of {key} is not supported", "Remove it from --speculative-config")
+
+
+def _has_mtp_layer(draft: ModelConfig) -> bool:
+    """Conversions often drop the layer's weights and keep its entry in config.json."""
+    if not getattr(draft.hf_config, "num_nextn_predict_layers", 0):
+        return False
+    files = sorted(Path(draft.model).glob("*.safetensors"), reverse=True)
+    for file in files:
+        with safe_open(file, "np") as weights:
+            if any(".eh_proj." in name for name in weights.keys()):  # noqa: SIM118
+                return True
+    # Weights that are not on this disk yet are checked as they load.
+    return not files
+
+
+def _check_layout(config: VllmConfig) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
+        refuse("PCP needs a model with MLA", "Remove --prefill-context-parallel-size")
+    ranks = parallel.world_size_across_dp
+    if parallel.enable_expert_parallel and ranks > (experts := model.get_num_experts()):
+        refuse(
+            f"expert parallelism gives each rank an expert, and {experts} experts do not go round "
+            f"{ranks} ranks",
+            "Use fewer ranks",
+        )
