@@ -1,0 +1,181 @@
+"""The host's side of a decode step: upload a few numbers, replay, hand the tokens to vLLM."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.decoding.batch import DecodeBatch
+from vllm_ascend_mtp.decoding.buffers import StepBuffers
+from vllm_ascend_mtp.decoding.extras import SamplingExtras
+from vllm_ascend_mtp.decoding.forward import RowsForward
+from vllm_ascend_mtp.decoding.verify import Verifier
+from vllm_ascend_mtp.drafting.mtp import MtpDrafter
+from vllm_ascend_mtp.graphs.acl import AclGraphs
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+
+class Stage(Enum):
+    TARGET = auto()
+    SAMPLE_GREEDY = auto()
+    SAMPLE_RANDOM = auto()
+    DRAFT = auto()
+
+
+Stages = tuple[Stage, ...]
+"""Stages that run as one graph."""
+
+
+class DecodeStep:
+    visibility: Visibility
+
+    def __init__(self, runner: GPUModelRunner, sizes: list[int], exact: bool) -> None:
+        self.graphs = AclGraphs()
+        self.sizes = sizes
+        self.eager_passes = 0
+        self._runner = runner
+        self._states = runner.req_states
+        self._width = runner.decode_query_len
+        self._exact = exact
+        self._buffers = StepBuffers.allocate(runner.vllm_config, sizes[-1], runner.device)
+        self._rows = {size: self._buffers.first(size) for size in sizes}
+        self._row_starts = self._width * torch.arange(
+            sizes[-1] + 1, dtype=torch.int32, device=runner.device
+        )
+        self._forward = RowsForward(runner.vllm_config)
+        self._verifier = Verifier(runner, self._forward)
+        self._drafter = None
+        self._eager_drafter = False
+        if (draft_model := runner.get_draft_model()) is not None:
+            self._drafter = MtpDrafter(draft_model, self._forward, self._states.draft_tokens)
+            self._eager_drafter = bool(runner.speculative_config.enforce_eager)
+        self._read_back: dict[str, int] = {}
+        self._starts = np.zeros(0, dtype=np.int64)
+
+    def use_cache(self, visibility: Visibility) -> None:
+        self.visibility = visibility
+        (table,) = self._runner.block_tables.block_tables
+        self._forward.use_cache(visibility, table.gpu)
+
+    def batch(self, scheduled: SchedulerOutput, requests: int) -> DecodeBatch:
+        """The scheduled requests, padded to the size that takes `requests`."""
+        if scheduled.scheduled_new_reqs:
+            self.forget_lengths()
+        size = self.sizes[bisect_left(self.sizes, requests)]
+        return DecodeBatch.of(scheduled, self._states, size, self._row_starts)
+
+    def verify(self, batch: DecodeBatch) -> None:
+        runner, visibility, live = self._runner, self.visibility, batch.query_lens > 0
+        blocks = runner.block_tables.num_blocks.np[0, batch.indices]
+        allocated = blocks * visibility.block_size * visibility.shard.size
+        capacity = np.minimum(allocated, runner.max_model_len) * live
+        self._rows[batch.size].upload(batch, capacity, runner.sampler.sampling_states)
+        if self._exact:
+            self._starts = self._exact_lengths(batch)
+        else:
+            self._starts = self._states.num_computed_tokens_np[batch.indices] * live
+        self._verifier.lengths.values = visibility.lengths(self._starts, self._width)
+        self._run(batch.size, (Stage.TARGET,))
+
+    def sample(self, batch: DecodeBatch, grammar: GrammarOutput | None) -> SamplerOutput:
+        """Sample and draft. The output lies in buffers that the next step overwrites."""
+        rows = self.live_rows(batch)
+        extras = SamplingExtras(self._runner, batch, rows)
+        extras.before_sampling(grammar)
+        temperatures = self._runner.sampler.sampling_states.temperature.np[batch.live_indices]
+        self._finish(batch, Stage.SAMPLE_RANDOM if temperatures.any() else Stage.SAMPLE_GREEDY)
+        return SamplerOutput(
+            rows.sampled, extras.logprobs(), extras.num_nans, rows.num_sampled, None
+        )
+
+    def live_rows(self, batch: DecodeBatch) -> StepBuffers:
+        requests = len(batch.req_ids)
+        if requests not in self._rows:
+            self._rows[requests] = self._buffers.first(requests)
+        return self._rows[requests]
+
+    def idle(self, requests: int, sampling: Stage = Stage.SAMPLE_GREEDY) -> None:
+        """A step of nothing but padding: the same collectives, and no write to any cache."""
+        batch = self.batch(SchedulerOutput.make_empty(), requests)
+        self.verify(batch)
+        self._finish(batch, sampling)
+
+    def forget_lengths(self) -> None:
+        """Requests have moved on, or come back, since their lengths were read."""
+        self._read_back = {}
+
+    def profile(self) -> None:
+        """The largest step, before there is a cache."""
+        stages = Stage.TARGET, Stage.SAMPLE_RANDOM, *([Stage.DRAFT] if self._drafter else [])
+        self._execute(self.sizes[-1], stages)
+
+    def warm_up(self, capture: bool) -> None:
+        """Largest first, so that the smaller graphs fit in the pool that it leaves."""
+        for size in reversed(self.sizes):
+            self.idle(size, Stage.SAMPLE_RANDOM)
+            if not capture:
+                continue
+            wanted = [
+                (Stage.TARGET,),
+                *self._after_target(Stage.SAMPLE_RANDOM),
+                *self._after_target(Stage.SAMPLE_GREEDY),
+            ]
+            for stages in dict.fromkeys(wanted):
+                if not (self._eager_drafter and Stage.DRAFT in stages):
+                    self.graphs.capture((size, stages), partial(self._execute, size, stages))
+
+    def _after_target(self, sampling: Stage) -> list[Stages]:
+        if self._drafter is None:
+            return [(sampling,)]
+        if self._exact or self._eager_drafter:
+            return [(sampling,), (Stage.DRAFT,)]
+        return [(sampling, Stage.DRAFT)]
+
+    def _finish(self, batch: DecodeBatch, sampling: Stage) -> None:
+        for stages in self._after_target(sampling):
+            if self._drafter is not None and Stage.DRAFT in stages:
+                if self._exact:
+                    self.forget_lengths()
+                    # A padding row drafts as if it had accepted one token.
+                    ends = self._exact_lengths(batch).clip(min=1)
+                else:
+                    ends = self._starts + self._width
+                self._drafter.set_lengths(self.visibility, self._verifier.lengths.values, ends)
+            self._run(batch.size, stages)
+
+    def _exact_lengths(self, batch: DecodeBatch) -> np.ndarray:
+        """The one place where decoding waits for the device."""
+        if self._drafter is None:
+            return self._states.num_computed_tokens_np[batch.indices] * (batch.query_lens > 0)
+        if not self._read_back.keys() >= set(batch.req_ids):
+            lengths = self._states.num_computed_tokens.gpu.cpu().numpy()[batch.live_indices]
+            self._read_back = dict(zip(batch.req_ids, lengths.tolist(), strict=True))
+        padding = [0] * (batch.size - len(batch.req_ids))
+        return np.array([self._read_back[req_id] for req_id in batch.req_ids] + padding)
+
+    def _run(self, size: int, stages: Stages) -> None:
+        if (size, stages) in self.graphs:
+            self.graphs.replay((size, stages))
+        else:
+            self.eager_passes += 1
+            self._execute(size, stages)
+
+    def _execute(self, size: int, stages: Stages) -> None:
+        rows = self._rows[size]
+        for stage in stages:
+            if stage is Stage.TARGET:
+                self._verifier.run_target(rows)
+            elif stage is not Stage.DRAFT:
+                self._verifier.sample(rows, random=stage is Stage.SAMPLE_RANDOM)
+            elif self._drafter is not None:
+                self._drafter.draft(rows)

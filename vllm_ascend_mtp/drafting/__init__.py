@@ -1,0 +1,1 @@
+"""Drafters, as the decode step runs them."""

@@ -1,0 +1,131 @@
+"""What vLLM asks of a platform."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch_npu  # noqa: F401 - gives torch its `npu` device
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ascend_mtp import support
+from vllm_ascend_mtp.graphs.sizes import default_sizes
+from vllm_ascend_mtp.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+DEFAULT_BLOCK_SIZE = 128
+
+
+class AscendPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    simple_compile_backend = "eager"
+    ray_device_key = "NPU"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return torch.npu.get_device_name(device_id)
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.npu.manual_seed_all(seed)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
+        return torch.npu.memory_allocated(device)
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return torch.npu.is_current_stream_capturing()
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        most = vllm_config.scheduler_config.max_num_seqs
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=most)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        return default_sizes(max_requests)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are for other devices."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        from vllm_ascend_mtp.kernels import OVERRIDES
+
+        register_kernels(OVERRIDES)
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ascend_mtp.worker.communicator.HcclCommunicator"
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
+    ) -> str:
+        """Only GQA asks: an MLA layer is ours as a whole."""
+        support.check_attention_layer(attn_selector_config)
+        return "vllm_ascend_mtp.attention.gqa.GqaBackend"
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        support.refuse_quantization(quant)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: object, params: object) -> None:
+        from vllm_ascend_mtp.request_limits import check_request
+
+        check_request(params)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        support.check(vllm_config)
+        Settings.of(vllm_config)
+
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        if compilation.cudagraph_mode != CUDAGraphMode.NONE:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        vllm_config.kernel_config.enable_jit_warmup = False
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_ascend_mtp.worker.worker.AscendWorker"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """The size was settled and checked with the rest of the config."""

@@ -1,0 +1,109 @@
+"""One process, one NPU."""
+
+from __future__ import annotations
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ascend_mtp import layers, probe, rebinding
+from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.worker.runner import AscendRunner
+from vllm_ascend_mtp.worker.warmup import warm_up_prefill
+
+logger = init_logger("vllm.ascend_mtp")
+
+
+class AscendWorker(Worker):
+    model_runner: AscendRunner
+
+    def step_ledger(self) -> dict[str, int | None]:
+        """Cumulative counts over this worker's decode steps. None is a count it cannot take."""
+        return self.model_runner.ledger.report()
+
+    def init_device(self) -> None:
+        rebinding.apply()
+        layers.register()
+        # vLLM compiles a few small helpers at their first use, which may be in mid-service.
+        torch.compiler.set_stance("force_eager")
+        self.device = self._choose_device()
+        torch.npu.set_device(self.device)
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = self._resolve_requested_memory()
+        self._init_workspace_and_model_runner()
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        available = super().determine_available_memory()
+        if self.cache_config.kv_cache_memory_bytes:
+            return available
+        # The graphs keep a pool of their own, as large as the largest decode step.
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        visibility = self.model_runner.make_visibility()
+        self.model_runner.decode_step.profile()
+        del visibility
+        return available - (torch.npu.max_memory_allocated() - before)
+
+    @torch.inference_mode()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        runner, started = self.model_runner, time.perf_counter()
+        with set_current_vllm_config(self.vllm_config):
+            warm_up_prefill(runner)
+            runner.decode_step.warm_up(capture=runner.uses_graphs)
+        torch.npu.synchronize()
+        if runner.uses_graphs:
+            logger.info(
+                "Captured %d ACL graphs in %.1f s, for batches of %s requests.",
+                len(runner.decode_step.graphs),
+                time.perf_counter() - started,
+                runner.decode_step.sizes,
+            )
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        freeze_gc_heap()
+        if probe.attached is not None:
+            probe.attached.begin_serving()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def execute_dummy_batch(self) -> None:
+        self.model_runner.run_idle_step()
+
+    def _choose_device(self) -> torch.device:
+        parallel = self.parallel_config
+        self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
+        if parallel.assigned_physical_gpu_ids is not None:
+            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        elif self.local_rank >= (count := torch.npu.device_count()):
+            refuse(
+                f"this layout needs more than the {count} NPUs that are visible",
+                "Use fewer ranks on this machine, or widen ASCEND_RT_VISIBLE_DEVICES",
+            )
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        return torch.device("npu", index)
+
+    def _make_model_runner(self) -> AscendRunner:
+        return AscendRunner(self.vllm_config, self.device)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _validate_triton(self) -> None:
+        """Every kernel on the serving path has a tensor form."""
