@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+DEMO ?= .cache/demo-model
+PORT ?= 8000
+
+LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
+
+.PHONY: install serve lint quick test
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(DEMO)/config.json: | install
+	$(BIN)/vllm-ascend-mtp demo-model $(DEMO)
+
+serve: install $(DEMO)/config.json
+	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/vllm serve $(DEMO) --served-model-name demo \
+		--host 127.0.0.1 --port $(PORT) \
+		--speculative-config '{"method":"mtp","num_speculative_tokens":3}'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+quick: install
+	$(BIN)/pytest -m 'not slow'
+
+test: install
+	$(BIN)/pytest
