@@ -6,7 +6,7 @@ PORT ?= 8000
 
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 
-.PHONY: install serve lint quick test
+.PHONY: install serve lint quick test test-npu
 
 install: $(VENV)/installed
 
@@ -34,3 +34,9 @@ quick: install
 
 test: install
 	$(BIN)/pytest
+
+# On an Ascend host, in the environment that the README sets up, with `.[npu,dev]` installed.
+test-npu:
+	$(PYTHON) -m pytest --npu $(PYTEST_FLAGS)
+
+-include conformance/conformance.mk

@@ -1,12 +1,41 @@
 import os
+from pathlib import Path
 
 import pytest
 
+import vllm_ascend_mtp
 from tests.demo_checkpoint import demo_model  # noqa: F401
-from tests.harness.server import ENVIRONMENT
+from tests.harness.server import ENVIRONMENT, SIMULATE
 
-# vLLM chooses its platform once, when it is first imported.
-os.environ.update({name: value for name, value in ENVIRONMENT.items() if name != "OMP_NUM_THREADS"})
+SIMULATOR_TESTS = Path(__file__).parent / "simulator"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--npu", action="store_true", help="run on an Ascend NPU, not the simulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: needs the simulator's rules or counts")
+    if config.getoption("npu"):
+        del ENVIRONMENT[SIMULATE]
+        os.environ.pop(SIMULATE, None)
+    # vLLM chooses its platform once, when it is first imported.
+    os.environ.update({name: ENVIRONMENT[name] for name in ENVIRONMENT.keys() - {"OMP_NUM_THREADS"}})
+    if vllm_ascend_mtp.register() is None:
+        raise pytest.UsageError("--npu was given, but this machine has no Ascend driver.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("npu") and collection_path == SIMULATOR_TESTS) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "demo_model" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+        if config.getoption("npu") and item.get_closest_marker("simulated"):
+            item.add_marker(pytest.mark.skip(reason="needs the simulator"))
 
 
 @pytest.fixture(scope="session")
@@ -14,9 +43,3 @@ def judge(demo_model):  # noqa: F811
     from vllm_ascend_mtp.reference.judge import Judge
 
     return Judge(demo_model)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "demo_model" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)

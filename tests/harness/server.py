@@ -19,8 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 VLLM = str(Path(sys.executable).with_name("vllm"))
 START_TIMEOUT_S = 420
+SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
 ENVIRONMENT = {
-    "VLLM_ASCEND_MTP_SIMULATE": "1",
+    SIMULATE: "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,6 +31,11 @@ ENVIRONMENT = {
 
 class ServerDied(RuntimeError):
     pass
+
+
+def simulating():
+    """Otherwise the ledger cannot count waits, launches or collectives."""
+    return SIMULATE in ENVIRONMENT
 
 
 def free_port():

@@ -31,7 +31,10 @@ class ObservedWorker(AscendWorker):
     def builds(self):
         """How many graphs have been captured and how many frames compiled."""
         compiled = torch._dynamo.utils.counters["frames"]["total"]
-        return {"captured": probe.attached.counts()["graph_captures"], "compiled": compiled}
+        captured = len(self.model_runner.decode_step.graphs)
+        if probe.attached is not None:
+            captured = probe.attached.counts()["graph_captures"]
+        return {"captured": captured, "compiled": compiled}
 
     def cache_entries(self):
         """How many tokens the first layer's cache has ever been given."""

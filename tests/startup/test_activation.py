@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import vllm_ascend_mtp
+from tests.harness.server import SIMULATE
 from vllm_ascend_mtp import environment
 
-SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
+pytestmark = pytest.mark.simulated
 
 
 def install_metadata(folder, monkeypatch, name, version, entry_points=""):

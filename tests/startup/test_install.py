@@ -10,6 +10,7 @@ from tests.harness.server import ROOT, Server, mtp
 
 UV = Path(sys.executable).with_name("uv")
 GIGABYTE = 10**9
+pytestmark = pytest.mark.simulated
 
 
 def uv(*arguments):
