@@ -1,6 +1,7 @@
 """The `vllm-ascend-mtp` command."""
 
 import argparse
+import os
 import shutil
 import signal
 import sys
@@ -45,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _demo_model(arguments: argparse.Namespace) -> None:
     with _whole_or_nothing(arguments.directory) as staging:
+        # On a busy machine, threads that spin while they wait make training many times slower.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # torch takes seconds to import, and a refusal should not wait for it.
         from vllm_ascend_mtp.reference.checkpoint import write_checkpoint
         from vllm_ascend_mtp.reference.training import train

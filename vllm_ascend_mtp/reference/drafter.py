@@ -33,7 +33,7 @@ class Drafter(DecoderLayer):
     @classmethod
     def load(cls, directory: Path, config: Config) -> Self:
         prefix = f"model.layers.{config.num_hidden_layers}."
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for path in directory.glob("*.safetensors"):
             with safe_open(path, framework="pt") as shard:
                 names = [name for name in shard.offset_keys() if name.startswith(prefix)]

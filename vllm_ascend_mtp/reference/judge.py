@@ -167,11 +167,12 @@ def _load_quietly(model: str | Path) -> Any:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        target, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             model, dtype=torch.float32, output_loading_info=True
         )
     finally:
         logging.set_verbosity(verbosity)
+    target, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"{model} lacks the tensors {sorted(report['missing_keys'])}.")
     return target

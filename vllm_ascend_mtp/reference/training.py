@@ -19,7 +19,7 @@ from vllm_ascend_mtp.reference.language import Slot
 from vllm_ascend_mtp.reference.layers import Router
 
 SEED = 0
-STEPS = 200
+STEPS = 240
 WARM_UP_STEPS = 10
 LEARNING_RATE = 3e-3
 BALANCING_RATE = 1e-3
@@ -68,7 +68,7 @@ def _balance_experts(router: Router, _: object, routing: tuple[Tensor, Tensor]) 
     if router.training:
         bias = router.e_score_correction_bias
         loads = routing[0].flatten().bincount(minlength=len(bias)).float()
-        bias -= BALANCING_RATE * (loads - loads.mean()).sign()
+        bias.sub_(BALANCING_RATE * (loads - loads.mean()).sign())
 
 
 def _long_story(rng: random.Random) -> Batch:
