@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import vllm_ascend_mtp
 from tests.demo_checkpoint import demo_model  # noqa: F401
@@ -19,8 +20,11 @@ def pytest_configure(config):
     if config.getoption("npu"):
         del ENVIRONMENT[SIMULATE]
         os.environ.pop(SIMULATE, None)
+    torch.set_num_threads(1)  # The other cores are the servers'.
     # vLLM chooses its platform once, when it is first imported.
-    os.environ.update({name: ENVIRONMENT[name] for name in ENVIRONMENT.keys() - {"OMP_NUM_THREADS"}})
+    os.environ.update(
+        {name: ENVIRONMENT[name] for name in ENVIRONMENT.keys() - {"OMP_NUM_THREADS"}}
+    )
     if vllm_ascend_mtp.register() is None:
         raise pytest.UsageError("--npu was given, but this machine has no Ascend driver.")
 

@@ -107,9 +107,17 @@ class AscendPlatform(Platform):
         check_request(params)
 
     @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        from vllm_ascend_mtp import rebinding
+
+        rebinding.refuse_configs_without_mtp_layers()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
         support.check(vllm_config)
         Settings.of(vllm_config)
 
@@ -118,8 +126,6 @@ class AscendPlatform(Platform):
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         vllm_config.kernel_config.enable_jit_warmup = False
-        if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

@@ -1,10 +1,13 @@
 """Names that vLLM offers no hook for. This is the only module that rebinds any."""
 
 import pkgutil
+from typing import Any
 
 import torch
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
+from vllm_ascend_mtp.support import refuse_missing_mtp_layer
 
 REBINDINGS: dict[str, object] = {
     # The runner and its grammar worker reach for CUDA's streams by name.
@@ -16,6 +19,19 @@ REBINDINGS: dict[str, object] = {
     # The stock tables are reached through raw pointers, which only Triton can follow.
     "vllm.v1.worker.gpu.model_runner.BlockTables": TensorBlockTables,
 }
+
+
+def refuse_configs_without_mtp_layers() -> None:
+    """vLLM divides by the count of MTP layers before the platform is shown the config."""
+    stock = MTPSpeculatorConfig.resolve_num_speculative_tokens.__func__
+
+    def resolve(cls: type, spec: Any) -> None:
+        if getattr(spec.draft_model_config.hf_config, "n_predict", None) == 0:
+            refuse_missing_mtp_layer()
+        stock(cls, spec)
+
+    if stock.__module__ != __name__:
+        MTPSpeculatorConfig.resolve_num_speculative_tokens = classmethod(resolve)
 
 
 def apply() -> None:

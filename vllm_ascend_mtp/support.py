@@ -62,6 +62,13 @@ def refuse_model(feature: str) -> NoReturn:
     refuse(f"this model has {feature}, which is not supported", "Serve a model without it")
 
 
+def refuse_missing_mtp_layer() -> NoReturn:
+    refuse(
+        "the checkpoint has no MTP layer",
+        "Serve one that keeps its MTP weights, or remove --speculative-config",
+    )
+
+
 def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     for in_use, feature, flag in (
@@ -137,8 +144,6 @@ def _check_model(model: ModelConfig) -> None:
 
 
 def _check_block_size(config: VllmConfig) -> None:
-    if not config.cache_config.user_specified_block_size:
-        return
     size = config.cache_config.block_size
     if config.model_config.use_mla:
         legal, rule = size % 16 == 0 and size <= 1024, "a multiple of 16, up to 1024"
@@ -164,10 +169,7 @@ def _check_speculation(config: VllmConfig) -> None:
             f"Use {MAX_DRAFT_TOKENS} or fewer",
         )
     if not _has_mtp_layer(spec.draft_model_config):
-        refuse(
-            "the checkpoint has no MTP layer",
-            "Serve one that keeps its MTP weights, or remove --speculative-config",
-        )
+        refuse_missing_mtp_layer()
     if spec.use_multi_module_mtp():
         refuse_model("several MTP layers")
     dcp = config.parallel_config.decode_context_parallel_size
@@ -206,6 +208,12 @@ def _check_layout(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
     if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
         refuse("PCP needs a model with MLA", "Remove --prefill-context-parallel-size")
+    interleave, block_size = parallel.cp_kv_cache_interleave_size, config.cache_config.block_size
+    if parallel.decode_context_parallel_size > 1 and block_size % interleave:
+        refuse(
+            f"DCP's interleave must divide the block size, {block_size}, and {interleave} does not",
+            f"Set --cp-kv-cache-interleave-size to 1 or {block_size}",
+        )
     ranks = parallel.world_size_across_dp
     if parallel.enable_expert_parallel and ranks > (experts := model.get_num_experts()):
         refuse(

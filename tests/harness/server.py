@@ -16,6 +16,8 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.harness.preloaded import PreloadedVllm
+
 ROOT = Path(__file__).parents[2]
 VLLM = str(Path(sys.executable).with_name("vllm"))
 START_TIMEOUT_S = 420
@@ -77,10 +79,18 @@ class Server:
             arguments += ["--worker-cls", "tests.harness.worker.ObservedWorker"]
             paths = os.pathsep.join(str(path) for path in (ROOT, python_path) if path)
             environment |= {"PYTHONPATH": paths, "PLANTED_FAULT": fault}
-        with self._log.open("w") as log:
+        environment |= env or {}
+        self._log.touch()
+        # A real device does not survive a fork, and the simulator reads its settings on import.
+        fresh = python_path or any("_SIM_" in name or "ASCEND_RT" in name for name in env or ())
+        if observed and simulating() and not fresh:
+            environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+            self.process = PreloadedVllm(arguments, environment, cwd, self._log)
+            return
+        with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 arguments,
-                env=environment | (env or {}),
+                env=environment,
                 cwd=cwd,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -138,6 +148,9 @@ class Server:
     def close(self):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.poll() is None:  # It may not lead its group yet.
+            with suppress(ProcessLookupError):
+                self.process.send_signal(signal.SIGKILL)
         self.process.wait()
         self._scratch.cleanup()
 

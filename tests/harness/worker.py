@@ -36,6 +36,22 @@ class ObservedWorker(AscendWorker):
             captured = probe.attached.counts()["graph_captures"]
         return {"captured": captured, "compiled": compiled}
 
+    def watch_draft_counts(self):
+        runner, self.mixes = self.model_runner, set()
+        gather = runner.gather_batch_req_state
+
+        def watched(*args):
+            state, uniform = gather(*args)
+            if state is not None and state.has_prefill:
+                drafts = state.num_scheduled_tokens[~state.is_prefilling_np] - 1
+                self.mixes.add(tuple(sorted(set(drafts.tolist()))))
+            return state, uniform
+
+        runner.gather_batch_req_state = watched
+
+    def draft_counts_beside_prefills(self):
+        return sorted(self.mixes)
+
     def cache_entries(self):
         """How many tokens the first layer's cache has ever been given."""
         cache = self.model_runner.kv_caches[0].cpu()

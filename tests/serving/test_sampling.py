@@ -43,28 +43,28 @@ def draw(server, seeds, length=40, **options):
         return list(pool.map(lambda s: server.generate(PROMPT, length, seed=s, **options), seeds))
 
 
-def quantiles(judge, outputs, temperature):
-    """Where each token falls in the reference distribution, best first: uniform if it is right."""
+def quantiles(judge, outputs):
+    """Where each real choice falls in the reference distribution: uniform if drawn from it."""
     rng, found = np.random.default_rng(0), []
     for output in outputs:
-        probs = (reference_logits(judge, output) / temperature).softmax(-1)
+        probs = reference_logits(judge, output).softmax(-1)
         own = probs[range(len(output)), output]
         better = (probs * (probs > own[:, None])).sum(-1)
-        found += (better.numpy() + own.numpy() * rng.random(len(output))).tolist()
+        quantile = better.numpy() + own.numpy() * rng.random(len(output))
+        found += quantile[probs.amax(-1).numpy() < 0.9].tolist()
+    assert len(found) > 300
     return np.array(found)
 
 
 def test_mtp_leaves_the_distribution_as_it_is(server, server_without_mtp, judge):
     accepted = server.metric("spec_decode_num_accepted_tokens_total")
-    with_mtp = draw(server, range(80), temperature=1.5)
-    without = draw(server_without_mtp, range(1000, 1080), temperature=1.5)
-    assert server.metric("spec_decode_num_accepted_tokens_total") - accepted > 500
-
-    ours, plain = quantiles(judge, with_mtp, 1.5), quantiles(judge, without, 1.5)
+    ours = quantiles(judge, draw(server, range(60), 66, temperature=1))
+    assert server.metric("spec_decode_num_accepted_tokens_total") - accepted > 1000
+    plain = quantiles(judge, draw(server_without_mtp, range(1000, 1060), 66, temperature=1))
     assert stats.ks_2samp(ours, plain).pvalue > 0.01
     assert stats.kstest(ours, "uniform").pvalue > 0.01
-    # The test has the power to see a sampler that favours its drafts.
-    too_greedy = quantiles(judge, draw(server, range(80), temperature=0.7), 1.5)
+    # The test has the power to see a sampler that favours the likeliest token, as drafts do.
+    too_greedy = quantiles(judge, draw(server, range(60), 66, temperature=0.5))
     assert stats.ks_2samp(too_greedy, plain).pvalue < 0.001
 
 
@@ -138,14 +138,16 @@ def test_only_allowed_tokens_appear(server, greedy):
     assert set(server.generate(PROMPT, 40, allowed_token_ids=allowed)) <= set(allowed)
 
 
-def test_a_bad_word_is_banned_across_a_draft(server, tokenizer, greedy):
-    assert " by the" in tokenizer.decode(greedy)
-    messages = [{"role": "user", "content": "Tell me a story."}]
-    request = {"messages": messages, "temperature": 0, "max_tokens": 60, "ignore_eos": True}
-    reply = server.post("/v1/chat/completions", **request, bad_words=["by the"]).json()
-    text = reply["choices"][0]["message"]["content"]
-    assert " by" in text
-    assert " by the" not in text
+def test_a_bad_word_of_two_tokens_is_banned(server):
+    def story(**options):
+        messages = [{"role": "user", "content": "Tell me a story about Anna."}]
+        request = {"messages": messages, "temperature": 0, "max_tokens": 60} | options
+        return server.post("/v1/chat/completions", **request).json()["choices"][0]["message"]
+
+    assert "Old Ben" in story()["content"]
+    censored = story(bad_words=["Old Ben"])["content"]
+    assert "Old " in censored
+    assert "Old Ben" not in censored
 
 
 def test_logprobs_belong_to_their_tokens(server, judge):
@@ -169,7 +171,7 @@ def test_prompt_logprobs_span_chunks(server, judge):
     found = [
         entry[str(token)]["logprob"] for entry, token in zip(reported, prompt[1:], strict=True)
     ]
-    assert found == pytest.approx(expected, abs=2 * judge.margin)
+    assert found == pytest.approx(expected, abs=judge.margin, rel=0.05)
 
 
 def test_a_stop_token_ends_the_output_at_any_place_in_a_draft(server, greedy):

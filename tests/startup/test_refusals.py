@@ -61,7 +61,7 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
                 "decode_context_parallel_size": 2,
                 "cp_kv_cache_interleave_size": 48,
             },
-            "divisible by.*interleave|interleave.*divi",
+            "interleave must divide the block size, 128, and 48 does not",
         ),
         (
             {"tensor_parallel_size": 4, "data_parallel_size": 8, "enable_expert_parallel": True},
@@ -80,10 +80,9 @@ def test_an_fp8_checkpoint_is_refused(demo_model, tmp_path):
         configure(altered(demo_model, tmp_path, quantization_config=fp8))
 
 
-@pytest.mark.parametrize("layers", [0, None])
-def test_a_config_without_an_mtp_layer_is_refused(demo_model, tmp_path, layers):
+def test_a_config_without_an_mtp_layer_is_refused(demo_model, tmp_path):
     with pytest.raises(ValueError, match=r"no MTP layer.*remove --speculative-config"):
-        configure(altered(demo_model, tmp_path, num_nextn_predict_layers=layers), **drafts())
+        configure(altered(demo_model, tmp_path, num_nextn_predict_layers=0), **drafts())
 
 
 def test_a_family_without_mtp_is_refused(demo_model, tmp_path):

@@ -41,7 +41,7 @@ def plan_chunks(
         )
         useful = (held - offsets).clip(0, counts)
         keep = None
-        if shard.size > 1:
+        if shard.size > 1 or (useful < counts).any():
             gathered_at = np.arange(shard.size)[:, None] * counts.sum() + np.cumsum(counts) - counts
             keep = _ranges(gathered_at.T.ravel(), useful.T.ravel())
         keys = useful.sum(axis=0)

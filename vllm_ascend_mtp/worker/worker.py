@@ -42,7 +42,7 @@ class AscendWorker(Worker):
             self.vllm_config,
             self.rank,
             self.distributed_init_method,
-            self.local_rank,
+            self.device.index,
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
@@ -88,15 +88,17 @@ class AscendWorker(Worker):
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config
-        self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
         if parallel.assigned_physical_gpu_ids is not None:
+            # Under DP, vLLM lists this replica's devices alone.
             set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
-        elif self.local_rank >= (count := torch.npu.device_count()):
+            index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        else:
+            index = parallel.get_local_gpu_index(self.local_rank)
+        if index >= (count := torch.npu.device_count()):
             refuse(
                 f"this layout needs more than the {count} NPUs that are visible",
                 "Use fewer ranks on this machine, or widen ASCEND_RT_VISIBLE_DEVICES",
             )
-        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         return torch.device("npu", index)
 
     def _make_model_runner(self) -> AscendRunner:

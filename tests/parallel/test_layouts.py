@@ -1,0 +1,159 @@
+"""MTP in full graphs in each parallel layout, with real worker processes and collectives."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from tests.harness.server import Server, mtp
+from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
+from vllm_ascend_mtp.reference.language import prompt_ids
+
+TP2 = "--tensor-parallel-size", 2
+DP2 = "--data-parallel-size", 2, "--api-server-count", 1
+DCP2 = "--decode-context-parallel-size", 2
+PCP2 = "--prefill-context-parallel-size", 2
+EP = ("--enable-expert-parallel",)
+BY_BLOCK = "--cp-kv-cache-interleave-size", 128
+EXACT = "--additional-config", '{"lengths": "exact"}'
+# Ranks share two cores here, and every graph size costs each of them a warm-up step.
+FEW_GRAPHS = "--compilation-config", json.dumps({"decode_cudagraph_capture_request_sizes": [1, 3]})
+ON_FIRST_RANK = {"X-data-parallel-rank": "0"}
+LAYERS = 2
+
+
+def serve(model, drafts, *layout, **options):
+    return Server(model, *mtp(drafts), *CHUNKED, *FEW_GRAPHS, *layout, **options)
+
+
+def check(server, judge, drafts, ranks, **options):
+    built = server.ask_every_rank("builds")
+    run_trial(server, judge, drafts, mixed_jobs(drafts, ordinary=5), **options).check()
+    check_decoding_stays_in_graphs(server, ranks)
+    assert server.ask_every_rank("builds") == built
+
+
+def check_prefix_caching(server, judge, drafts):
+    jobs = [(prompt_ids(length, seed=length), 60) for length in (600, 650)]
+    server.generate_all([(prompt, 1) for prompt, _ in jobs])
+    hits = server.metric("prefix_cache_hits_total")
+    run_trial(server, judge, drafts, jobs).check()
+    assert server.metric("prefix_cache_hits_total") - hits >= 256 * len(jobs)
+
+
+def collectives_per_step(server):
+    ledger = server.ask_every_rank("step_ledger")[0]
+    return ledger["collectives"] / ledger["decode_steps"]
+
+
+def tp_collectives(drafts):
+    """A pass sums its embedding, sums twice a layer, and gathers its logits."""
+    return (2 + 2 * LAYERS) + drafts * (2 + 2)
+
+
+def test_tp_and_a_killed_worker(demo_model, judge):
+    with serve(demo_model, 3, *TP2) as server:
+        check(server, judge, 3, ranks=2)
+        assert (
+            len(server.choices(prompt_ids(300, 1), 1, prompt_logprobs=1)[0]["prompt_logprobs"])
+            == 300
+        )
+        if (ledger := server.ask_every_rank("step_ledger")[0])["collectives"] is not None:
+            assert ledger["collectives"] == tp_collectives(3) * ledger["decode_steps"]
+
+        victim = server.ask_every_rank("pid")[1]
+        assert victim in {process.pid for process in server.processes()}
+        body = {"prompt": prompt_ids(20, 2), "max_tokens": 700, "ignore_eos": True, "stream": True}
+        with requests.post(f"{server.url}/v1/completions", json=body, stream=True) as reply:
+            events = (line for line in reply.iter_lines() if line)
+            for _ in range(5):
+                next(events)
+            os.kill(victim, signal.SIGKILL)
+            assert any(b'"error"' in event for event in events)
+        assert server.wait_until_gone(timeout=60) == []
+
+
+def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
+    # A buffer this small lets decode steps dispatch their tokens, and makes long chunks gather.
+    with serve(demo_model, 3, *DP2, *EP, env={"HCCL_BUFFSIZE": "5"}) as server:
+        server.generate(prompt_ids(200, 3), 20, headers={"X-data-parallel-rank": "1"})
+        idle_cache = server.ask_every_rank("cache_checksum")[1]
+        check(server, judge, 3, ranks=2, headers=ON_FIRST_RANK)
+        assert server.ask_every_rank("cache_checksum")[1] == idle_cache
+        assert any(idle_cache)
+        busy, idle = server.ask_every_rank("step_ledger")
+        assert (busy["decode_steps"], busy["collectives"]) == (
+            idle["decode_steps"],
+            idle["collectives"],
+        )
+
+
+def test_sequence_parallel_moe(demo_model, judge):
+    with serve(demo_model, 3, *TP2, *DP2, *EP) as server:
+        # Alone, these are steps of one token, of odd counts, and of fewer tokens than ranks.
+        lone = [(prompt_ids(length, seed=length), 12) for length in (1, 3, 65)]
+        assert judge.verdict(server.generate_all(lone, clients=1)).within_margin == 1
+        check(server, judge, 3, ranks=4)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("drafts", "options"), [(3, ()), (1, BY_BLOCK), (5, (*BY_BLOCK, *EP))], ids=["K3", "K1", "K5"]
+)
+def test_dcp(demo_model, judge, drafts, options):
+    with serve(demo_model, drafts, *TP2, *DCP2, *options) as server:
+        server.generate(prompt_ids(700, 4), 1)
+        held = server.ask_every_rank("cache_entries")
+        assert 700 <= sum(held) <= 700 + 2 * (1 + drafts)
+        assert all(abs(entries - 350) <= 128 for entries in held)
+
+        check(server, judge, drafts, ranks=2)
+        added = collectives_per_step(server) - tp_collectives(drafts)
+        assert added == 2 * (LAYERS + drafts)
+        check_prefix_caching(server, judge, drafts)
+
+
+def test_dcp_with_exact_lengths(demo_model, judge):
+    with serve(demo_model, 3, *TP2, *DCP2, *EXACT) as server:
+        run_trial(server, judge, 3, mixed_jobs(3, ordinary=5)).check()
+        assert [rank["eager_decode_steps"] for rank in server.ask_every_rank("step_ledger")] == [
+            0,
+            0,
+        ]
+
+
+def check_uneven_drafts(server, judge):
+    """Grammars cut drafts short, so that rows with 0, 1 and K drafts share steps with prefills."""
+    grammar = {"regex": r"(Old (Anna|Ben) gave Clara (two|three) pears by the barn\.\n){6}"}
+    server.rpc("watch_draft_counts")
+    with ThreadPoolExecutor(3) as pool:
+        options = {"structured_outputs": grammar, "ignore_eos": False}
+        bound = [pool.submit(server.choices, prompt_ids(n, n), 200, **options) for n in (9, 23, 45)]
+        jobs = [(prompt_ids(length, length), 8) for length in (1, 700, 2, 650, 17, 600, 3, 333)]
+        free = server.generate_all(jobs, clients=2)
+    assert all(reply.result()[0]["text"].count(" pears by the barn.\n") == 6 for reply in bound)
+    assert judge.verdict(free).within_margin == 1
+    mixes = server.ask_every_rank("draft_counts_beside_prefills")[0]
+    assert {count for mix in mixes for count in mix} >= {0, 1, 3}
+    assert any(len(mix) > 1 for mix in mixes)
+
+
+def test_pcp(demo_model, judge):
+    with serve(demo_model, 3, *PCP2, "--no-async-scheduling") as server:
+        check(server, judge, 3, ranks=2)
+        check_uneven_drafts(server, judge)
+
+
+def test_pcp_with_dcp(demo_model, judge):
+    with serve(demo_model, 3, *PCP2, *DCP2, *EP) as server:
+        check(server, judge, 3, ranks=2)
+        check_prefix_caching(server, judge, 3)
+
+
+@pytest.mark.parametrize("options", [EP, ("--decode-context-parallel-size", 4)], ids=["EP", "DCP4"])
+def test_pcp_with_tp(demo_model, judge, options):
+    with serve(demo_model, 3, *PCP2, *TP2, *options) as server:
+        check(server, judge, 3, ranks=4)
