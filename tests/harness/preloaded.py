@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
+from functools import partial
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -27,6 +29,7 @@ _context.set_forkserver_preload(
 
 def _run(arguments, environment, cwd, log):
     import torch
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.entrypoints.cli.main import main
 
     os.setsid()
@@ -38,6 +41,8 @@ def _run(arguments, environment, cwd, log):
     torch.set_num_threads(1)
     # A CUDA build of torch says so after any fork, and vLLM would then spawn its workers afresh.
     torch.cuda._is_in_bad_fork = lambda: False
+    # vLLM's queues spin while they wait, which starves the ranks when they outnumber the cores.
+    shm_broadcast.sched_yield = partial(time.sleep, 0.001)
     multiprocessing.set_start_method("fork", force=True)
     sys.argv = arguments
     main()
