@@ -25,6 +25,9 @@ class ObservedWorker(AscendWorker):
     def pid(self):
         return os.getpid()
 
+    def physical_device(self):
+        return int(os.environ["ASCEND_RT_VISIBLE_DEVICES"].split(",")[self.device.index])
+
     def can_import_triton(self):
         return importlib.util.find_spec("triton") is not None
 

@@ -1,6 +1,5 @@
 """MTP in full graphs in each parallel layout, with real worker processes and collectives."""
 
-import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,32 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from tests.harness.server import Server, mtp
+from tests.harness.layouts import (
+    BY_BLOCK,
+    DCP2,
+    DP2,
+    EP,
+    EXACT,
+    FEW_GRAPHS,
+    ON_FIRST_RANK,
+    PCP2,
+    TP2,
+    check,
+    serve,
+)
+from tests.harness.server import Server
 from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from vllm_ascend_mtp.reference.language import prompt_ids
 
-TP2 = "--tensor-parallel-size", 2
-DP2 = "--data-parallel-size", 2, "--api-server-count", 1
-DCP2 = "--decode-context-parallel-size", 2
-PCP2 = "--prefill-context-parallel-size", 2
-EP = ("--enable-expert-parallel",)
-BY_BLOCK = "--cp-kv-cache-interleave-size", 128
-EXACT = "--additional-config", '{"lengths": "exact"}'
-# Ranks share two cores here, and every graph size costs each of them a warm-up step.
-FEW_GRAPHS = "--compilation-config", json.dumps({"decode_cudagraph_capture_request_sizes": [1, 3]})
-ON_FIRST_RANK = {"X-data-parallel-rank": "0"}
 LAYERS = 2
-
-
-def serve(model, drafts, *layout, **options):
-    return Server(model, *mtp(drafts), *CHUNKED, *FEW_GRAPHS, *layout, **options)
-
-
-def check(server, judge, drafts, ranks, **options):
-    built = server.ask_every_rank("builds")
-    run_trial(server, judge, drafts, mixed_jobs(drafts, ordinary=5), **options).check()
-    check_decoding_stays_in_graphs(server, ranks)
-    assert server.ask_every_rank("builds") == built
 
 
 def check_prefix_caching(server, judge, drafts):
@@ -89,6 +80,13 @@ def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
             idle["decode_steps"],
             idle["collectives"],
         )
+
+
+def test_dp_without_ep_on_one_token_a_step(demo_model, judge):
+    with Server(demo_model, *CHUNKED, *FEW_GRAPHS, *DP2) as server:
+        samples = server.generate_all([(prompt, 30) for prompt, _ in mixed_jobs(1, ordinary=2)])
+        assert judge.verdict(samples).within_margin >= 0.995
+        check_decoding_stays_in_graphs(server, ranks=2)
 
 
 def test_sequence_parallel_moe(demo_model, judge):
