@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from vllm_ascend_mtp.simulator import hccl, npu, operators, runtime, traits
+from vllm_ascend_mtp.simulator import hccl, npu, operators, runtime, torchair, traits
 
 _SIMULATED_VERSION = "2.14.0"
 
@@ -17,13 +17,14 @@ _installing = threading.Lock()
 
 
 def install() -> None:
-    """Add the `npu` device, `torch.npu`, `torch_npu` and the `hccl` backend, once."""
+    """Add the `npu` device, `torch.npu`, `torch_npu`, `torchair` and the `hccl` backend, once."""
     with _installing:
         if getattr(torch, "npu", None) is npu:
             return
         _refuse_another_backend()
         _start_device()
         _publish_torch_npu()
+        _publish_torchair()
         _print_from_the_host()
         hccl.register()
 
@@ -69,6 +70,18 @@ def _publish_torch_npu() -> None:
         **operators.register(),
     )
     sys.modules["torch_npu.npu"] = npu
+    vars(npu)["utils"] = _publish("torch_npu.npu.utils", get_cann_version=_get_cann_version)
+
+
+def _get_cann_version(module: str = "CANN") -> str:
+    return "simulated"
+
+
+def _publish_torchair() -> None:
+    torchair.ops.define()
+    sys.modules["torchair"] = torchair
+    sys.modules["torchair.ops"] = torchair.ops
+    sys.modules["torchair.inference"] = torchair.inference
 
 
 def _refuse_training_attention(*args: Any, **kwargs: Any) -> NoReturn:
