@@ -25,12 +25,17 @@ def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
     """A float32 in (0, 1] that depends on the seed and the position alone."""
     state = seeds * _SEED_STEP + (positions + 1) * _POSITION_STEP
     for shift, multiplier in _ROUNDS:
-        state = (state ^ _high_bits(state, 64 - shift)) * multiplier
+        state = _xor(state, _high_bits(state, 64 - shift)) * multiplier
     return (_high_bits(state, _UNIFORM_BITS) + 1).float() * 2.0**-_UNIFORM_BITS
 
 
+# torchair converts neither shifts nor exclusive or.
 def _high_bits(state: Tensor, count: int) -> Tensor:
-    return (state >> (64 - count)) & ((1 << count) - 1)
+    return state // (1 << (64 - count)) % (1 << count)
+
+
+def _xor(left: Tensor, right: Tensor) -> Tensor:
+    return (left | right) - (left & right)
 
 
 def sample_rows(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -40,7 +45,7 @@ def sample_rows(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor
     # A parallel cumsum need not be flat across a masked token, nor end at 1. So masked tokens
     # are struck out, and the target is a share of the highest value that remains.
     cdf = probs.cumsum(-1).masked_fill_(probs == 0, -1.0)
-    target = cdf.amax(-1, keepdim=True) * uniform(seeds, positions)[:, None]
+    target = cdf.max(-1, keepdim=True).values * uniform(seeds, positions)[:, None]
     drawn = cdf.masked_fill_(cdf < target, math.inf).argmin(-1)
     return torch.where(greedy, logits.argmax(-1), drawn)
 

@@ -40,8 +40,16 @@ def put_where_(target: Tensor, index: tuple[Tensor, ...], live: Tensor, values: 
 
     It adds differences, so a dead lane may share its index with a live one.
     """
-    change = (values - target[index]) * live
-    target.index_put_(index, change.to(target.dtype), accumulate=True)
+    add_at_(target, index, (values - target[index]) * live)
+
+
+def add_at_(target: Tensor, index: tuple[Tensor, ...], amounts: Tensor) -> None:
+    """`index_put_` with `accumulate`, which torchair cannot convert, for a contiguous target."""
+    flat = index[0].long()
+    for size, inner in zip(target.shape[1:], index[1:], strict=True):
+        flat = flat * size + inner
+    flat = flat.expand_as(amounts).flatten()
+    target.view(-1).scatter_add_(0, flat, amounts.to(target.dtype).flatten())
 
 
 def is_token(token_ids: Tensor, vocab_size: int) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.kernels.indexing import (
+    add_at_,
     arange,
     copy_where_,
     locate,
@@ -128,8 +129,7 @@ def post_update(
     total_len.index_add_(0, idx_mapping, num_sampled.to(total_len.dtype))
 
     if output_bin_counts is not None:
-        ones = live.to(output_bin_counts.dtype)
-        output_bin_counts.index_put_((requests, sampled_tokens * live), ones, accumulate=True)
+        add_at_(output_bin_counts, (requests, sampled_tokens * live), live)
 
     if query_start_loc is None:
         advance = -num_rejected

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 # Sorting takes about 20 bytes a logit, so a large batch goes in pieces of this many logits.
@@ -29,15 +30,19 @@ def _drop_below_kth_(logits: Tensor, ascending: Tensor, k: Tensor) -> None:
 
 
 def _keep_nucleus_(logits: Tensor, k: Tensor | None, p: Tensor) -> None:
-    # Stable, so that a cut through equal logits falls in the same place in every batch.
-    ascending, token_ids = logits.sort(stable=True)
+    ascending = logits.sort().values
     if k is not None:
+        _drop_below_kth_(logits, ascending, k)
         _drop_below_kth_(ascending, ascending, k)
     # At p = 1 even a token whose probability underflows must stay.
     spare_mass = (1 - p).masked_fill_(p >= 1, -1.0)
     in_tail = ascending.softmax(-1).cumsum(-1) <= spare_mass[:, None]
-    in_tail[:, -1].zero_()
-    logits.scatter_(1, token_ids, ascending.masked_fill_(in_tail, -math.inf))
+    tail = in_tail[:, :-1].sum(-1, keepdim=True)
+    cut = ascending.gather(1, tail)
+    below, tied = logits < cut, logits == cut
+    # Of equal logits the lowest ids go, in every batch. torchair has no stable sort to see to it.
+    rank = below.sum(-1, keepdim=True, dtype=torch.int32) + tied.cumsum(-1, dtype=torch.int32)
+    logits.masked_fill_(below | (tied & (rank <= tail)), -math.inf)
 
 
 def apply_top_k_top_p(
