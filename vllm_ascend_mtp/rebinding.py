@@ -4,6 +4,7 @@ import pkgutil
 from typing import Any
 
 import torch
+from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
@@ -18,6 +19,8 @@ REBINDINGS: dict[str, object] = {
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
     # The stock tables are reached through raw pointers, which only Triton can follow.
     "vllm.v1.worker.gpu.model_runner.BlockTables": TensorBlockTables,
+    # vLLM hides this from Dynamo in an operator, which torchair cannot convert.
+    "vllm.model_executor.models.deepseek_v2.sequence_parallel_chunk": sequence_parallel_chunk_impl,
 }
 
 

@@ -89,7 +89,10 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
             reserve_workspace(query, self._context_workspace, 2 * GQA_HEAD_SIZE)
             return output.zero_()
 
-        keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+        # torchair would copy the cache to write through a view that was taken inside its graph.
+        if not torch.compiler.is_compiling():
+            self._cache = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+        keys, values = self._cache
         written = len(plan.slots)
         torch_npu.npu_scatter_pa_kv_cache(
             key[:written], value[:written], keys, values, plan.slots, cache_mode="Norm"

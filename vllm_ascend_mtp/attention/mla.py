@@ -122,12 +122,12 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
 
     def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> tuple[torch.Tensor, ...]:
         rope = self.parts.rotary_emb
-        if id(rope) not in plan.rotations:
+        if rope not in plan.rotations:
             if plan.split:
                 positions = get_pcp_group().all_gather(positions, dim=0)
             halves = rope.cos_sin_cache.index_select(0, positions)[:, None, None].chunk(2, dim=-1)
-            plan.rotations[id(rope)] = tuple(torch.cat([half, half], dim=-1) for half in halves)
-        return plan.rotations[id(rope)]
+            plan.rotations[rope] = tuple(torch.cat([half, half], dim=-1) for half in halves)
+        return plan.rotations[rope]
 
     def _write_cache(
         self, compressed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor

@@ -54,10 +54,11 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
         self.kv_cache = torch.tensor([])
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
-    @property
-    def entries(self) -> torch.Tensor:
-        """`[blocks, block size, 1, width]`, once vLLM has allocated it."""
-        return self.kv_cache.transpose(1, 2)
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        super().bind_kv_cache(kv_cache)
+        # `[blocks, block size, 1, width]`. torchair would copy a cache to write through a view
+        # that was taken inside its graph.
+        self.entries = kv_cache.transpose(1, 2)
 
     def get_attn_backend(self) -> type[LatentBackend]:
         return self.backend

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,10 @@ from vllm_ascend_mtp.attention.fused import (
     Keys,
     Partial,
     Queries,
-    causal_mask,
     merge,
 )
 from vllm_ascend_mtp.attention.plan import PagedRows
-from vllm_ascend_mtp.graphs.acl import paged_attention
+from vllm_ascend_mtp.graphs import acl, torchair
 
 # Not -inf: a merge of nothing but empty parts, as for padding, is then still defined.
 _EMPTY_LSE = -1e30
@@ -38,8 +38,7 @@ def attend_paged(
     if rows.blind is not None:
         out = _attend_shards(queries, cache, own, rows, scale)
     else:
-        masking = _causal(rows) if rows.mask is None else _masked(rows)
-        out = _over_cache(queries, cache, rows, scale, masking, with_lse=False).out
+        out = over_cache(queries, cache, rows, scale, with_lse=False).out
     return rows.to_tokens(out)
 
 
@@ -50,7 +49,7 @@ def _attend_shards(
     assert rows.blind is not None
     dcp, head_group = get_dcp_group(), _head_group()
     all_heads = queries if head_group is None else _gather_heads(queries, head_group)
-    out, lse = _over_cache(all_heads, cache, rows, scale, _masked(rows), with_lse=True)
+    out, lse = over_cache(all_heads, cache, rows, scale, with_lse=True)
 
     blind = rows.blind[:, :, None, None]
     packed = torch.cat([out.float().masked_fill(blind, 0), lse.masked_fill(blind, _EMPTY_LSE)], -1)
@@ -78,27 +77,29 @@ def _gather_heads(queries: Queries, group: GroupCoordinator) -> Queries:
     return Queries(*(part.contiguous() for part in gathered.split(widths, dim=-1)))
 
 
-def _masked(rows: PagedRows) -> dict[str, Any]:
+def _masking(rows: PagedRows) -> dict[str, Any]:
+    if rows.mask is None and rows.blind is None:
+        return _causal(rows)
     return {"sparse_mode": FULL_MASK, "atten_mask": rows.mask}
 
 
 def _causal(rows: PagedRows) -> dict[str, Any]:
     if rows.width == 1:  # A lone query sees every key, and GQA has no causal mode for it.
         return {"sparse_mode": FULL_MASK}
-    return {"sparse_mode": CAUSAL, "atten_mask": causal_mask(rows.block_table.device)}
+    return {"sparse_mode": CAUSAL, "atten_mask": rows.causal_mask}
 
 
-def _over_cache(
-    queries: Queries,
-    cache: Keys,
-    rows: PagedRows,
-    scale: float,
-    masking: dict[str, Any],
-    with_lse: bool,
+def over_cache(
+    queries: Queries, cache: Keys, rows: PagedRows, scale: float, with_lse: bool
 ) -> Partial:
+    """`[requests, width, heads, D]` queries over this rank's cache alone."""
+    if isinstance(rows.lengths, torch.Tensor):
+        operator = partial(torchair.paged_attention, rows.lengths)
+    else:
+        operator = partial(acl.paged_attention, rows.lengths)
     _, block_size, kv_heads, _ = cache.key.shape
     return _attend(
-        lambda **arguments: paged_attention(rows.lengths, **arguments),
+        operator,
         queries,
         Keys(*(None if part is None else part.flatten(2) for part in cache)),
         block_table=rows.block_table,
@@ -106,7 +107,7 @@ def _over_cache(
         num_key_value_heads=kv_heads,
         softmax_scale=scale,
         return_softmax_lse=with_lse,
-        **masking,
+        **_masking(rows),
     )
 
 

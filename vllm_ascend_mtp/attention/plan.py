@@ -15,11 +15,12 @@ class PagedRows:
 
     width: int
     block_table: torch.Tensor
-    lengths: HostLengths
+    lengths: HostLengths | torch.Tensor
     mask: torch.Tensor | None
     """True where a slot is hidden. None when `lengths` are exact."""
     blind: torch.Tensor | None
     """`[requests, width]`, true where a query sees nothing in this rank's shard."""
+    causal_mask: torch.Tensor
     pad: torch.Tensor | None = None
     """The token that fills each row, where the batch does not come padded."""
     unpad: torch.Tensor | None = None
@@ -68,5 +69,5 @@ class AttentionPlan:
     prefill: PrefillRows | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slots` cover those of all ranks."""
-    rotations: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
+    rotations: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = field(default_factory=dict)
     """Cosines and sines by rope table, looked up by the first layer for the rest."""

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.plan import PagedRows
-from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.shard import Integers, Shard
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
@@ -33,6 +34,7 @@ class Visibility:
         entries = 0 if exact else self.table_width * block_size
         self._held = shard.position(torch.arange(entries, dtype=torch.int32, device=device))
         self._mask = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
+        self._causal = causal_mask(device)
 
     def lengths(self, starts: np.ndarray, width: int) -> list[int]:
         """What the operator is told for requests with `width` queries from `starts` on.
@@ -40,24 +42,32 @@ class Visibility:
         `starts` may run ahead of the truth unless lengths are exact.
         """
         if self.exact:
-            # Causal mode is wrong on a shard, so there the cache supplies only what came before.
-            return (starts + width if self.shard.size == 1 else self.shard.count(starts)).tolist()
+            return self._exact_lengths(starts, width).tolist()
         # Whole blocks, so that a bound seldom moves and its graph seldom needs an update.
         blocks = -(-self.shard.count(starts + width) // self.block_size)
         return (blocks.clip(1, self.table_width) * self.block_size).tolist()
 
     def rows(
-        self, positions: torch.Tensor, block_table: torch.Tensor, lengths: HostLengths
+        self, positions: torch.Tensor, block_table: torch.Tensor, lengths: HostLengths | None
     ) -> PagedRows:
-        """For `[requests, width]` query positions. The next call overwrites the mask."""
+        """For `[requests, width]` query positions. The next call overwrites the mask.
+
+        Without the host's `lengths` the device computes exact ones, as torchair's operator allows.
+        """
         requests, width = positions.shape
         first_held = self.shard.rank * self.shard.interleave
         sharded = self.shard.size > 1
-        if self.exact:
+        if self.exact or lengths is None:
+            exact = lengths if lengths is not None else self._exact_lengths(positions[:, 0], width)
             blind = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
             # Padding keeps the causal diagonal straight, so it may run past the last block.
-            return PagedRows(width, F.pad(block_table, (0, 1)), lengths, None, blind)
+            return PagedRows(width, F.pad(block_table, (0, 1)), exact, None, blind, self._causal)
         mask = self._mask[: requests * width * len(self._held)].view(requests, 1, width, -1)
         torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
         table = block_table[:, : self.table_width].contiguous()
-        return PagedRows(width, table, lengths, mask, positions < first_held if sharded else None)
+        blind = positions < first_held if sharded else None
+        return PagedRows(width, table, lengths, mask, blind, self._causal)
+
+    def _exact_lengths(self, starts: Integers, width: int) -> Integers:
+        # Causal mode is wrong on a shard, so there the cache supplies only what came before.
+        return starts + width if self.shard.size == 1 else self.shard.count(starts)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.forward_context import set_forward_context
+from vllm.distributed import get_pcp_group
+from vllm.forward_context import create_forward_context, override_forward_context
 
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.visibility import Visibility
@@ -17,8 +18,9 @@ from vllm_ascend_mtp.graphs.acl import HostLengths
 class RowsForward:
     """Attends to nothing until it has a cache, which is how memory is profiled."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, device_lengths: bool) -> None:
         self._config = config
+        self._device_lengths = device_lengths
         self._cache: tuple[Visibility, torch.Tensor] | None = None
 
     def use_cache(self, visibility: Visibility, block_table: torch.Tensor) -> None:
@@ -38,20 +40,27 @@ class RowsForward:
         Queries past a request's own write to slots that it will fill again before any real query
         sees them, or, past its capacity, nowhere.
         """
-        config, tokens = self._config, positions.numel()
-        plans = None
+        config, plans = self._config, None
         if self._cache is not None:
             visibility, block_table = self._cache
             table = block_table.index_select(0, rows.indices)
             has_slot = positions < rows.capacity[:, None]
             slots = visibility.shard.slots(positions, has_slot, table, visibility.block_size)
-            plan = AttentionPlan(slots.flatten(), visibility.rows(positions, table, lengths))
+            paged = visibility.rows(positions, table, None if self._device_lengths else lengths)
+            plan = AttentionPlan(slots.flatten(), paged)
             plans = dict.fromkeys(config.compilation_config.static_forward_context, plan)
-        ranks = config.parallel_config.data_parallel_size
-        across_ranks = torch.full((ranks,), tokens, dtype=torch.int32)
-        with set_forward_context(plans, config, tokens, across_ranks):
+        # Every DP rank has the same rows, so the context needs no token counts.
+        with override_forward_context(create_forward_context(plans, config)):
             return model(
                 input_ids=input_ids.flatten(),
                 positions=positions.flatten().clamp(max=config.model_config.max_model_len - 1),
                 **inputs,
             )
+
+
+def as_on_first_pcp_rank(tokens: torch.Tensor) -> torch.Tensor:
+    """PCP's ranks each run the whole step, and rounding must not part them.
+
+    A gather, because Dynamo by itself does not trace a broadcast.
+    """
+    return get_pcp_group().all_gather(tokens, dim=0)[: len(tokens)]

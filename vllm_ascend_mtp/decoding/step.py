@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,9 +21,12 @@ from vllm_ascend_mtp.decoding.forward import RowsForward
 from vllm_ascend_mtp.decoding.verify import Verifier
 from vllm_ascend_mtp.drafting.mtp import MtpDrafter
 from vllm_ascend_mtp.graphs.acl import AclGraphs
+from vllm_ascend_mtp.graphs.base import CapturedGraph, Graphs
+from vllm_ascend_mtp.graphs.cache import GraphCache
+from vllm_ascend_mtp.graphs.torchair import TorchairGraphs
 
 if TYPE_CHECKING:
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 class Stage(Enum):
@@ -36,23 +40,36 @@ Stages = tuple[Stage, ...]
 """Stages that run as one graph."""
 
 
+@cache
+def _graph_name(size: int, stages: Stages) -> str:
+    return "_".join([*(stage.name.lower() for stage in stages), str(size)])
+
+
 class DecodeStep:
+    graphs: Graphs
     visibility: Visibility
 
-    def __init__(self, runner: GPUModelRunner, sizes: list[int], exact: bool) -> None:
-        self.graphs = AclGraphs()
+    def __init__(self, runner: AscendRunner, sizes: list[int], exact: bool) -> None:
+        torchair = runner.settings.torchair_graph_config
+        if torchair.enabled:
+            cached = GraphCache(runner.vllm_config) if torchair.use_cached_graph else None
+            self.graphs = TorchairGraphs(cached)
+        else:
+            self.graphs = AclGraphs()
+        self.captured: list[CapturedGraph] = []
+        self.bypasses_graphs = False
         self.sizes = sizes
         self.eager_passes = 0
         self._runner = runner
         self._states = runner.req_states
         self._width = runner.decode_query_len
-        self._exact = exact
+        self._exact = exact and not torchair.enabled
         self._buffers = StepBuffers.allocate(runner.vllm_config, sizes[-1], runner.device)
         self._rows = {size: self._buffers.first(size) for size in sizes}
         self._row_starts = self._width * torch.arange(
             sizes[-1] + 1, dtype=torch.int32, device=runner.device
         )
-        self._forward = RowsForward(runner.vllm_config)
+        self._forward = RowsForward(runner.vllm_config, device_lengths=torchair.enabled)
         self._verifier = Verifier(runner, self._forward)
         self._drafter = None
         self._eager_drafter = False
@@ -132,7 +149,15 @@ class DecodeStep:
             ]
             for stages in dict.fromkeys(wanted):
                 if not (self._eager_drafter and Stage.DRAFT in stages):
-                    self.graphs.capture((size, stages), partial(self._execute, size, stages))
+                    self._capture(size, stages)
+
+    def _capture(self, size: int, stages: Stages) -> None:
+        name = _graph_name(size, stages)
+        started, reserved = time.perf_counter(), torch.npu.memory_reserved()
+        self.graphs.capture(name, partial(self._execute, size, stages))
+        torch.npu.synchronize()
+        seconds, grown = time.perf_counter() - started, torch.npu.memory_reserved() - reserved
+        self.captured.append(CapturedGraph(name, size, size * self._width, seconds, max(grown, 0)))
 
     def _after_target(self, sampling: Stage) -> list[Stages]:
         if self._drafter is None:
@@ -164,8 +189,9 @@ class DecodeStep:
         return np.array([self._read_back[req_id] for req_id in batch.req_ids] + padding)
 
     def _run(self, size: int, stages: Stages) -> None:
-        if (size, stages) in self.graphs:
-            self.graphs.replay((size, stages))
+        name = _graph_name(size, stages)
+        if name in self.graphs and not self.bypasses_graphs:
+            self.graphs.replay(name)
         else:
             self.eager_passes += 1
             self._execute(size, stages)

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from vllm.distributed import get_pcp_group
 
 from vllm_ascend_mtp.decoding.buffers import StepBuffers
-from vllm_ascend_mtp.decoding.forward import RowsForward
+from vllm_ascend_mtp.decoding.forward import RowsForward, as_on_first_pcp_rank
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.kernels import gumbel, input_batch, min_p, rejection_sampler, topk_topp
 
@@ -23,7 +22,10 @@ class Verifier:
         self._model = runner.model
         self._states = runner.req_states
         self._token_counts = runner.sampler.penalties_state.output_bin_counts
-        self._masked_token_ids = runner.masked_token_ids
+        self._never_sampled = None
+        if (token_ids := runner.masked_token_ids) is not None:
+            vocabulary = token_ids.new_zeros(runner.model_config.get_vocab_size(), dtype=torch.bool)
+            self._never_sampled = vocabulary.index_fill_(0, token_ids, True)
         self._forward = forward
         self._columns = torch.arange(runner.decode_query_len, device=runner.device)
 
@@ -31,7 +33,7 @@ class Verifier:
         states, indices = self._states, rows.indices
         in_query = self._columns < rows.query_lens[:, None]
         starts = states.num_computed_tokens.gpu.index_select(0, indices) * in_query[:, 0]
-        torch.add(starts[:, None], self._columns, out=rows.positions)
+        rows.positions.copy_(starts[:, None] + self._columns)
         history = states.all_token_ids.gpu
         newest = history[indices, starts.clamp(max=history.shape[1] - 1).long()][:, None].long()
         if rows.drafts.shape[1]:
@@ -44,14 +46,13 @@ class Verifier:
         hidden = self._forward(self._model, rows, self.lengths, rows.input_ids, rows.positions)
         rows.hidden_states.flatten(0, 1).copy_(hidden)
         rows.logits.flatten(0, 1).copy_(self._model.compute_logits(hidden))
-        if self._masked_token_ids is not None:
-            rows.logits.index_fill_(-1, self._masked_token_ids, float("-inf"))
+        if self._never_sampled is not None:
+            rows.logits.masked_fill_(self._never_sampled, float("-inf"))
 
     def sample(self, rows: StepBuffers, random: bool) -> None:
         """Drafts are greedy, so accepting those that equal the target's own draw is exact."""
         sampled = self._draw(rows) if random else rows.logits.argmax(dim=-1)
-        # PCP's ranks each run the whole step, and rounding must not part them.
-        rows.sampled.copy_(get_pcp_group().broadcast(sampled))
+        rows.sampled.copy_(as_on_first_pcp_rank(sampled))
         live = rows.query_lens > 0
         if rows.drafts.shape[1]:
             accepted = rejection_sampler.count_accepted(rows.sampled, rows.drafts)

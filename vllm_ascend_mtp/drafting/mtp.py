@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from vllm.distributed import get_pcp_group
 
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.decoding.buffers import StepBuffers
-from vllm_ascend_mtp.decoding.forward import RowsForward
+from vllm_ascend_mtp.decoding.forward import RowsForward, as_on_first_pcp_rank
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
@@ -45,10 +44,11 @@ class MtpDrafter:
             for_logits, recycled = self._pass(step, rows, drafts[-1], positions, recycled)
             drafts.append(self._best_token(for_logits))
 
-        proposed = get_pcp_group().broadcast(torch.cat(drafts, dim=1))
+        proposed = as_on_first_pcp_rank(torch.cat(drafts, dim=1))
         untouched = self._draft_tokens.index_select(0, rows.indices)
         live = rows.query_lens[:, None] > 0
-        self._draft_tokens.index_copy_(0, rows.indices, torch.where(live, proposed, untouched))
+        owners = rows.indices[:, None].expand_as(proposed)
+        self._draft_tokens.scatter_(0, owners, torch.where(live, proposed, untouched))
 
     def _pass(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import torch_npu
 
-Program = Callable[[], None]
-"""Device work that reads and writes only buffers which outlive it."""
+from vllm_ascend_mtp.graphs.base import Program
 
 
 @dataclass
@@ -48,10 +47,12 @@ class _AttentionTask:
 class AclGraphs:
     """Graphs that never run at the same time, and so share one memory pool."""
 
+    mode = "ACL"
+
     def __init__(self) -> None:
         self.replays = 0
         self.updates = 0
-        self._graphs: dict[Hashable, tuple[torch.npu.NPUGraph, list[_AttentionTask]]] = {}
+        self._graphs: dict[str, tuple[torch.npu.NPUGraph, list[_AttentionTask]]] = {}
         self._pool = torch.npu.graph_pool_handle()
         self._capture_stream = torch.npu.Stream()
         # One stream for all graphs: updates on several can cross and deadlock.
@@ -60,13 +61,13 @@ class AclGraphs:
         self._shared: dict[Hashable, torch.Tensor] = {}
         self._workspace: torch.Tensor | None = None
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._graphs
+    def __contains__(self, name: str) -> bool:
+        return name in self._graphs
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def capture(self, key: Hashable, program: Program) -> None:
+    def capture(self, name: str, program: Program) -> None:
         graph, self._tasks = torch.npu.NPUGraph(), []
         token = _capturing.set(self)
         try:
@@ -74,11 +75,11 @@ class AclGraphs:
                 program()
         finally:
             _capturing.reset(token)
-        self._graphs[key] = graph, self._tasks
+        self._graphs[name] = graph, self._tasks
 
-    def replay(self, key: Hashable) -> None:
+    def replay(self, name: str) -> None:
         """Start the graph, then release its attention tasks while the layers before them run."""
-        graph, tasks = self._graphs[key]
+        graph, tasks = self._graphs[name]
         stream = self._update_stream
         # An update must not overtake the replay before this one.
         stream.wait_stream(torch.npu.current_stream())

@@ -48,7 +48,10 @@ class AscendRunner(GPUModelRunner):
         super().load_model(*args, **kwargs)
         causal_mask(self.device)
         largest = min(self.max_num_reqs, self.max_num_tokens)
-        asked = self.compilation_config.decode_cudagraph_capture_request_sizes
+        asked = (
+            self.settings.torchair_graph_config.graph_batch_sizes
+            or self.compilation_config.decode_cudagraph_capture_request_sizes
+        )
         sizes = covering(asked or default_sizes(largest), largest)
         if self.parallel_config.use_sequence_parallel_moe and self.decode_query_len == 1:
             sizes = covering(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -17,6 +19,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp import layers, probe, rebinding
+from vllm_ascend_mtp.attention.mask_check import masking_faults
 from vllm_ascend_mtp.support import refuse
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.warmup import warm_up_prefill
@@ -30,6 +33,12 @@ class AscendWorker(Worker):
     def step_ledger(self) -> dict[str, int | None]:
         """Cumulative counts over this worker's decode steps. None is a count it cannot take."""
         return self.model_runner.ledger.report()
+
+    def captured_graphs(self) -> list[dict[str, Any]]:
+        return [asdict(graph) for graph in self.model_runner.decode_step.captured]
+
+    def bypass_graphs(self, bypass: bool) -> None:
+        self.model_runner.decode_step.bypasses_graphs = bypass
 
     def init_device(self) -> None:
         rebinding.apply()
@@ -49,6 +58,7 @@ class AscendWorker(Worker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = self._resolve_requested_memory()
         self._init_workspace_and_model_runner()
+        self._settle_lengths()
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
@@ -72,8 +82,9 @@ class AscendWorker(Worker):
         torch.npu.synchronize()
         if runner.uses_graphs:
             logger.info(
-                "Captured %d ACL graphs in %.1f s, for batches of %s requests.",
+                "Captured %d %s graphs in %.1f s, for batches of %s requests.",
                 len(runner.decode_step.graphs),
+                runner.decode_step.graphs.mode,
                 time.perf_counter() - started,
                 runner.decode_step.sizes,
             )
@@ -85,6 +96,19 @@ class AscendWorker(Worker):
 
     def execute_dummy_batch(self) -> None:
         self.model_runner.run_idle_step()
+
+    def _settle_lengths(self) -> None:
+        runner = self.model_runner
+        if runner.settings.lengths == "exact":
+            return
+        if faults := masking_faults(self.vllm_config, self.device):
+            runner.settings = replace(runner.settings, lengths="exact")
+            logger.warning(
+                'Masked attention failed its start-up test, so all ranks switch to lengths: "exact"'
+                ", which makes the host wait for the device: %s",
+                faults[0],
+            )
+        torch.npu.empty_cache()
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config
