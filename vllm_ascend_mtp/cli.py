@@ -9,6 +9,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+from vllm_ascend_mtp.doctor import examination, machine, report
 
 
 class CommandError(Exception):
@@ -20,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # SIGTERM unwinds as Ctrl-C does, so that a command can clean up.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments)
     except (CommandError, OSError) as error:
         print(f"vllm-ascend-mtp: {error}", file=sys.stderr)
         return 1
@@ -28,7 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,10 +43,46 @@ def _parser() -> argparse.ArgumentParser:
     demo_model = commands.add_parser("demo-model", help=summary, description=summary)
     demo_model.add_argument("directory", metavar="DIR", type=Path, help="a new or empty directory")
     demo_model.set_defaults(run=_demo_model)
+
+    summary = "check this machine's software, and run each operator that the plugin uses"
+    doctor = commands.add_parser(
+        "doctor", help=summary, description=summary, epilog="Exits with 1 if any check fails."
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    doctor.add_argument(
+        "--only",
+        metavar="TEXT",
+        default="",
+        help="run only operator checks with TEXT in their name",
+    )
+    doctor.set_defaults(run=_doctor)
     return parser
 
 
-def _demo_model(arguments: argparse.Namespace) -> None:
+def _doctor(arguments: argparse.Namespace) -> int:
+    with _standard_output_to_ourselves() as out:
+        checks = examination.examine(arguments.only)
+        if arguments.json:
+            results = list(checks)
+            report.write_json(results, machine.is_simulated(), out)
+        else:
+            results = report.write_table(checks, out)
+    return 0 if report.is_healthy(results) else 1
+
+
+@contextmanager
+def _standard_output_to_ourselves() -> Iterator[TextIO]:
+    """vLLM and CANN log to standard output. Meanwhile theirs goes to standard error."""
+    with os.fdopen(os.dup(1), "w") as ours:
+        os.dup2(2, 1)
+        try:
+            yield ours
+        finally:
+            sys.stdout.flush()
+            os.dup2(ours.fileno(), 1)
+
+
+def _demo_model(arguments: argparse.Namespace) -> int:
     with _whole_or_nothing(arguments.directory) as staging:
         # On a busy machine, threads that spin while they wait make training many times slower.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -54,6 +92,7 @@ def _demo_model(arguments: argparse.Namespace) -> None:
 
         write_checkpoint(train(), staging)
     print(f"Saved the demo model in {arguments.directory}")
+    return 0
 
 
 @contextmanager

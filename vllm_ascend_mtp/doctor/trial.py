@@ -1,0 +1,99 @@
+"""Runs a case eagerly, then from a graph on new inputs, and compares it with its reference."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Outputs
+from vllm_ascend_mtp.doctor.report import Result, summarise
+from vllm_ascend_mtp.graphs import acl
+
+# As a share of the reference's largest value. Integers must be equal.
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-3}
+# A second replay shows an update that takes effect only once, or one replay late.
+_REPLAYED_TRIALS = (1, 2)
+
+
+class WrongResult(Exception):
+    pass
+
+
+class _DeviceInputs:
+    """Buffers that keep their addresses from trial to trial, as a decode step's do."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._lengths = acl.HostLengths()
+        self.arguments: Inputs = {}
+
+    def load(self, trial: int) -> Outputs:
+        """Returns what the case should give."""
+        torch.default_generator.manual_seed(trial)
+        on_host = self._case.inputs(trial)
+        for name, value in on_host.items():
+            if isinstance(value, KeyLengths):
+                self._lengths.values = value.values
+                self.arguments[name] = partial(acl.paged_attention, self._lengths)
+            elif name in self.arguments:
+                self.arguments[name].copy_(value)
+            else:
+                self.arguments[name] = value.to("npu")
+        return self._case.reference(**{name: _widen(value) for name, value in on_host.items()})
+
+
+@torch.inference_mode()
+def try_case(case: Case) -> Result:
+    inputs, stage = _DeviceInputs(case), "eager"
+    try:
+        expected = inputs.load(0)
+        outputs = _as_tuple(case.run(**inputs.arguments))
+        errors = {stage: _compare(outputs, expected)}
+        if case.in_graphs:
+            stage = "replayed"
+            errors[stage] = _replay(case, inputs, outputs)
+    except Exception as error:
+        problem = str(error) if isinstance(error, WrongResult) else summarise(error)
+        return Result(case.name, "failed", f"{stage}: {problem}", case.remedy)
+    detail = ", ".join(f"{error:.1e} {stage}" for stage, error in errors.items())
+    return Result(case.name, "ok", f"error {detail}")
+
+
+def _replay(case: Case, inputs: _DeviceInputs, eager: tuple[Tensor, ...]) -> float:
+    outputs = tuple(torch.zeros_like(output) for output in eager)
+
+    def program() -> None:
+        for kept, output in zip(outputs, _as_tuple(case.run(**inputs.arguments)), strict=True):
+            kept.copy_(output)
+
+    graphs, errors = acl.AclGraphs(), []
+    graphs.capture("case", program)
+    for trial in _REPLAYED_TRIALS:
+        expected = inputs.load(trial)
+        graphs.replay("case")
+        errors.append(_compare(outputs, expected))
+    return max(errors)
+
+
+def _compare(outputs: tuple[Tensor, ...], references: Outputs) -> float:
+    worst = 0.0
+    for index, (output, wanted) in enumerate(zip(outputs, _as_tuple(references), strict=True)):
+        if output.shape != wanted.shape:
+            raise WrongResult(f"result {index} is {list(output.shape)}, not {list(wanted.shape)}")
+        defined = ~wanted.isnan()
+        found, wanted = output.cpu()[defined].double(), wanted[defined].double()
+        error = float((found - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30))
+        if not error <= _TOLERANCES.get(output.dtype, 0):  # NaN fails too.
+            raise WrongResult(f"result {index} is off by {error:.1e} of its largest value")
+        worst = max(worst, error)
+    return worst
+
+
+def _widen(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+    return value
+
+
+def _as_tuple(outputs: Outputs) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
