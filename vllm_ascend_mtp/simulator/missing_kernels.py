@@ -29,7 +29,7 @@ _PATTERNS = """
     index_reduce lcm lgamma linalg_cholesky_ex linalg_eig linalg_eigvals
     linalg_householder_product linalg_inv_ex linalg_l* linalg_matrix_exp linalg_matrix_sqrth
     linalg_polar log_normal lu_unpack max.unary_out min.unary_out mkldnn_* mode multi_margin_*
-    multilabel_margin_loss_backward mvlgamma nanmedian.dim_values narrow_copy nextafter
+    multilabel_margin_loss_backward mvlgamma nanmedian.dim_values narrow_copy.out nextafter
     nonzero_static ormqr poisson polygamma quantize_per_tensor.tensor_qparams
     quantize_per_tensor.tensors quantize_per_tensor_dynamic quantized_* scatter.reduce
     scatter.reduce_out scatter.value_reduce scatter.value_reduce_out scatter_.reduce

@@ -1,0 +1,70 @@
+"""Records the plugin on the simulator, then has the vendor's environment check the records."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from conformance import records
+from conformance.runs import RUNS
+from conformance.vendor import CHIP
+
+ROOT = Path(__file__).parents[1]
+WITHOUT_ENGINE = ("simulator", "doctor", "planted")
+_TIMEOUT_S = 1200
+_SIMULATED = {
+    "VLLM_ASCEND_MTP_SIMULATE": "1",
+    "VLLM_ASCEND_MTP_SIM_CHIP": CHIP,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "OMP_NUM_THREADS": "1",
+    # The engine's core shares this process, which saves importing vLLM once more.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+def record(subject: str, directory: Path) -> None:
+    print(f"Recording {subject}", flush=True)
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir(parents=True)
+    module = "engine" if subject in RUNS else "simulated"
+    command = [sys.executable, "-m", f"conformance.recording.{module}", subject]
+    paths = {"PYTHONPATH": str(ROOT), "CONFORMANCE_RECORDS": str(directory)}
+    log = directory / "log"
+    with log.open("w") as out:
+        environment = os.environ | _SIMULATED | paths
+        run = subprocess.run(command, env=environment, stdout=out, stderr=out, timeout=_TIMEOUT_S)
+    if run.returncode:
+        sys.exit(
+            f"{log.read_text(errors='replace')[-6000:]}\nRecording {subject} failed: see {log}"
+        )
+    launched = {launch["name"] for launch in records.read(directory, "launch")}
+    if subject in RUNS and (missing := set(RUNS[subject].must_launch) - launched):
+        sys.exit(f"The run {subject} no longer launches {', '.join(sorted(missing))}.")
+
+
+def main() -> int:
+    subjects = [*WITHOUT_ENGINE, *RUNS]
+    parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
+    parser.add_argument("work", type=Path, help="holds the vendor's environment, venv/")
+    parser.add_argument(
+        "--record", nargs="*", choices=subjects, help="record only these again, and keep the rest"
+    )
+    arguments = parser.parse_args()
+    work = arguments.work.absolute()
+    if arguments.record is None:
+        shutil.rmtree(work / "records", ignore_errors=True)
+    for subject in subjects:
+        directory = work / "records" / ("planted" if subject == "planted" else f"plugin/{subject}")
+        if subject in (arguments.record or ()) or not directory.exists():
+            record(subject, directory)
+    command = [work / "venv/bin/python", "-m", "conformance.checks", work / "records"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    return subprocess.run(command, env=environment, cwd=ROOT).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Runs in the vendor's environment, and holds the records against the real torch_npu."""

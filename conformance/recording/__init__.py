@@ -1,0 +1,1 @@
+"""Runs in the project's environment, on the simulator, and writes down what the plugin does."""

@@ -1,0 +1,74 @@
+"""One recorded engine run: `python -m conformance.recording.engine RUN`."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Qwen3Config, Qwen3ForCausalLM
+from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from conformance.runs import RUNS, Run
+from vllm_ascend_mtp.reference import vocabulary
+from vllm_ascend_mtp.reference.checkpoint import write_checkpoint
+from vllm_ascend_mtp.reference.demo_model import DemoModel
+from vllm_ascend_mtp.reference.initial_weights import initialise
+from vllm_ascend_mtp.reference.language import prompt_ids
+
+MAX_LENGTH = 256
+# By prompt length. The longest takes three chunks, and the shortest resembles a verify row.
+REQUESTS: dict[int, dict[str, Any]] = {
+    150: {"temperature": 0},
+    3: {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "seed": 1},
+    124: {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    20: {"logprobs": 3, "prompt_logprobs": 2, "top_k": 5},
+    21: {"structured_outputs": StructuredOutputsParams(regex="[a-z]{12}")},
+    22: {"logit_bias": {7: 2.0}, "bad_words": ["two apples"], "min_tokens": 4},
+    23: {"allowed_token_ids": [7, 8, 9], "n": 2},
+}
+
+
+def write_mla_model(directory: Path) -> None:
+    """Untrained: which operators run, and on what shapes, does not depend on the weights."""
+    model = DemoModel()
+    initialise(model)
+    write_checkpoint(model, directory)
+
+
+def write_gqa_model(directory: Path) -> None:
+    config = Qwen3Config(
+        vocab_size=vocabulary.SIZE,
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+    )
+    Qwen3ForCausalLM(config).bfloat16().save_pretrained(directory)
+    vocabulary.build_tokenizer(MAX_LENGTH).save_pretrained(directory)
+
+
+def serve(run: Run, model: Path) -> None:
+    engine = LLM(
+        str(model),
+        worker_cls="conformance.recording.worker.RecordedWorker",
+        max_model_len=MAX_LENGTH,
+        max_num_seqs=2,
+        max_num_batched_tokens=64,
+        **run.options,
+    )
+    engine.generate(
+        [{"prompt_token_ids": prompt_ids(length, seed=0)} for length in REQUESTS],
+        [SamplingParams(max_tokens=8, **options) for options in REQUESTS.values()],
+    )
+
+
+if __name__ == "__main__":
+    chosen = RUNS[sys.argv[1]]
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        {"mla": write_mla_model, "gqa": write_gqa_model}[chosen.model](Path(scratch))
+        serve(chosen, Path(scratch))

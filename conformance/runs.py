@@ -1,0 +1,32 @@
+"""The engine runs that are recorded. Each costs a start-up, so each covers as much as it can."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+_MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Literal["mla", "gqa"]
+    options: dict[str, Any] = field(default_factory=dict)
+    """Arguments of `vllm.LLM`."""
+    must_launch: tuple[str, ...] = ()
+    """Operators whose absence shows that the run no longer covers what it is here for."""
+
+
+RUNS = {
+    "mla": Run("mla", _MTP, ("npu::npu_gather_pa_kv_cache", "aten::sort.stable")),
+    "gqa": Run("gqa", must_launch=("npu::npu_scatter_pa_kv_cache",)),
+    "exact-dcp-dispatch": Run(
+        "mla",
+        {
+            **_MTP,
+            "additional_config": {"lengths": "exact"},
+            "prefill_context_parallel_size": 2,
+            "decode_context_parallel_size": 2,
+            "enable_expert_parallel": True,
+        },
+        ("npu::npu_moe_distribute_dispatch_v2",),
+    ),
+}
