@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import vllm_ascend_mtp
-from tests.demo_checkpoint import demo_model  # noqa: F401
-from tests.harness.server import ENVIRONMENT, SIMULATE
+pytest.register_assert_rewrite("tests.harness")
+
+import vllm_ascend_mtp  # noqa: E402
+from tests.demo_checkpoint import demo_model  # noqa: E402, F401
+from tests.harness.server import ENVIRONMENT, SIMULATE  # noqa: E402
 
 SIMULATOR_TESTS = Path(__file__).parent / "simulator"
 

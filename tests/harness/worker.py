@@ -39,6 +39,24 @@ class ObservedWorker(AscendWorker):
             captured = probe.attached.counts()["graph_captures"]
         return {"captured": captured, "compiled": compiled}
 
+    def watch_drafts(self):
+        """Note the first request's position and drafts after each decode step."""
+        step, self.drafts = self.model_runner.decode_step, []
+
+        def sample_and_note(grammar_output):
+            decoding = self.model_runner._decoding
+            output = AscendWorker.sample_tokens(self, grammar_output)
+            if decoding is not None:
+                rows = step.live_rows(decoding[0])
+                self.drafts.append((int(rows.positions[0, 0]), rows.drafts[0].tolist()))
+            return output
+
+        self.sample_tokens = sample_and_note
+
+    def watched_drafts(self):
+        del self.sample_tokens
+        return self.drafts
+
     def watch_draft_counts(self):
         runner, self.mixes = self.model_runner, set()
         gather = runner.gather_batch_req_state

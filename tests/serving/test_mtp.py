@@ -33,6 +33,18 @@ def test_three_drafts_are_right_and_replayed(server, judge):
     assert server.ask_every_rank("builds") == built
 
 
+def test_the_drafts_are_the_reference_drafters_token_for_token(server, judge):
+    prompt = prompt_ids(500, seed=31)
+    server.rpc("watch_drafts")
+    output = server.generate(prompt, 200)
+    (verified,) = server.rpc("watched_drafts")
+    expected = judge.drafts(prompt, output, 3)
+    rounds = [(start + 1 - len(prompt), tuple(drafts)) for start, drafts in verified]
+    rounds = [(generated, drafts) for generated, drafts in rounds if generated in expected]
+    assert len(rounds) > 50
+    assert sum(drafts != expected[generated] for generated, drafts in rounds) <= 1
+
+
 def test_requests_may_end_at_the_last_positions(server, judge):
     check_requests_may_end_at_the_last_positions(server, judge, drafts=3)
 
@@ -82,7 +94,7 @@ def test_five_drafts_survive_preemption_with_triton_unimportable(demo_model, jud
 def test_fifteen_drafts_fit_whatever_the_capture_sizes(demo_model, judge):
     sizes = "--compilation-config", json.dumps({"cudagraph_capture_sizes": [5, 40]})
     with Server(demo_model, *mtp(15), *CHUNKED, *sizes) as server:
-        run_trial(server, judge, drafts=15, jobs=mixed_jobs(15)[:20]).check()
+        run_trial(server, judge, drafts=15, jobs=mixed_jobs(15)[:20], clients=3).check()
         check_decoding_stays_in_graphs(server)
 
 
@@ -104,6 +116,18 @@ def test_eager_mode_is_right_and_its_steps_are_counted(demo_model, judge):
     assert ledger["eager_decode_steps"] == ledger["decode_steps"] > 0
     assert ledger["graph_replays"] == 0
     assert not ledger["host_waits"]
+
+
+def test_an_eager_drafter_runs_beside_a_replayed_target(demo_model, judge):
+    with Server(demo_model, *mtp(3, enforce_eager=True), *CHUNKED) as server:
+        run_trial(server, judge, drafts=3, jobs=mixed_jobs(3)[:8]).check()
+        (ledger,) = server.rpc("step_ledger")
+    assert (
+        ledger["graph_replays"]
+        == 2 * ledger["eager_decode_steps"]
+        == 2 * ledger["decode_steps"]
+        > 0
+    )
 
 
 def test_a_position_fault_in_the_drafter_leaves_the_text_right_and_is_caught(demo_model, judge):
