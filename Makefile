@@ -15,6 +15,14 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --compile-bytecode \
 		--editable '.[dev]'
+ifeq ($(wildcard /dev/davinci_manager),)
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[tcp]'
+	@# Only disaggregated prefill needs these libraries, so going without them is no failure.
+	@$(BIN)/python -c 'import mooncake.engine' 2>/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq \
+			&& apt-get install -qq -y libibverbs1 libnuma1 libcurl4; } \
+		|| echo "For disaggregated prefill, install libibverbs1, libnuma1 and libcurl4."
+endif
 	touch $@
 
 $(DEMO)/config.json: | install

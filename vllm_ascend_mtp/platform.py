@@ -11,6 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_ascend_mtp import support
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.settings import Settings
+from vllm_ascend_mtp.transfer.config import configure_transfer
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -126,6 +127,7 @@ class AscendPlatform(Platform):
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         vllm_config.kernel_config.enable_jit_warmup = False
+        configure_transfer(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

@@ -73,7 +73,6 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     for in_use, feature, flag in (
         (config.lora_config, "LoRA", "--enable-lora"),
-        (config.kv_transfer_config, "a KV connector", "--kv-transfer-config"),
         (cache.kv_offloading_size, "cache offloading", "--kv-offloading-size"),
         (config.offload_config.uva.cpu_offload_gb, "weight offloading", "--cpu-offload-gb"),
         (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_dp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -75,6 +76,8 @@ class AscendRunner(GPUModelRunner):
     ) -> None:
         if len(kv_cache_config.kv_cache_groups) != 1:
             refuse_model("layers with different kinds of cache")
+        if has_kv_transfer_group():
+            get_kv_transfer_group().identify(self.model)
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
         visibility = self.make_visibility()
         self.decode_step.use_cache(visibility)

@@ -1,0 +1,57 @@
+"""`--kv-transfer-config` is taken as operators write it, or refused before any weight loads."""
+
+import json
+import sys
+
+import pytest
+from vllm import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+DCP = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2"
+
+
+def configure(model, *flags, extra=None, **transfer):
+    transfer = {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"} | transfer
+    transfer["kv_connector_extra_config"] = extra or {}
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = "--model", str(model), *flags, "--kv-transfer-config", json.dumps(transfer)
+    return EngineArgs.from_cli_args(parser.parse_args(flags)).create_engine_config()
+
+
+@pytest.mark.parametrize("port", ["30100", 30100])
+def test_an_operators_config_is_accepted(demo_model, port):
+    sizes = {"prefill": {"dp_size": 1, "tp_size": 2}, "decode": {"dp_size": 32, "tp_size": 1}}
+    config = configure(
+        demo_model,
+        *DCP,
+        kv_port=port,
+        engine_id="0",
+        kv_connector_module_path="vllm_ascend.distributed.mooncake_connector",
+        extra=sizes | {"use_ascend_direct": True},
+    )
+    assert (config.kv_transfer_config.kv_port, config.kv_transfer_config.engine_id) == (30100, "0")
+    assert config.parallel_config.cp_kv_cache_interleave_size == 128
+
+
+@pytest.mark.parametrize(
+    ("flags", "transfer", "message"),
+    [
+        ((), {"kv_connector": "NixlConnector"}, "'NixlConnector' is not supported.*Mooncake"),
+        ((), {"kv_connector_module_path": "mine"}, "Remove kv_connector_module_path"),
+        ((), {"kv_role": "kv_both"}, "kv_both is not supported"),
+        ((), {"kv_port": 70000}, "kv_port is 70000"),
+        ((), {"extra": {"prefil": {}}}, "no setting 'prefil'"),
+        ((), {"extra": {"prefill": {"tp_size": 8}}}, "tp_size as 8, and this server has 1"),
+        ((*DCP, "--cp-kv-cache-interleave-size", "1"), {}, "block size, 128, not by 1"),
+        ((*DCP, "--cp-kv-cache-interleave-size", "64"), {}, "block size, 128, not by 64"),
+    ],
+)
+def test_what_cannot_work_is_refused(demo_model, flags, transfer, message):
+    with pytest.raises(ValueError, match=message):
+        configure(demo_model, *flags, **transfer)
+
+
+def test_a_missing_transfer_engine_is_named(demo_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    with pytest.raises(ValueError, match="Install mooncake-transfer-engine-npu"):
+        configure(demo_model)

@@ -1,0 +1,121 @@
+"""Servers that go away or do not match. Each request ends, no text is wrong and no block leaks."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.harness.server import mtp
+from tests.transfer.pair import (
+    RECOMPUTE,
+    STALLED,
+    Routed,
+    Side,
+    ask,
+    check_caches_are_equal,
+    check_error,
+    check_no_block_is_held,
+    check_text,
+    eventually,
+    prefill,
+    together,
+)
+from vllm_ascend_mtp.reference.language import prompt_ids
+
+
+@pytest.fixture(scope="module")
+def failing(demo_model):
+    """A D that fails a request whose pull fails, as is the default."""
+    with Side(demo_model, "consumer", *mtp(3)) as running:
+        yield running
+
+
+def kill(server):
+    os.killpg(server.process.pid, signal.SIGKILL)
+    server.process.wait()
+
+
+def test_p_or_d_may_die_and_p_may_come_back(demo_model, failing, judge):
+    def start_p(**transfer):
+        lease = {"kv_lease_duration": 8}
+        return Side(demo_model, "producer", *mtp(1), engine_id="0", extra=lease, **transfer)
+
+    first = start_p()
+    recomputing = Side(demo_model, "consumer", *mtp(3), kv_load_failure_policy="recompute")
+    prompts = [prompt_ids(300, seed=500 + each) for each in range(8)]
+    with together(first, recomputing), ThreadPoolExecutor() as pool:
+        # D never collects.
+        params = prefill(first, prompts[0])
+        eventually(lambda: first.metric("mooncake_num_kv_expired_reqs_total") == 1)
+        check_no_block_is_held(first)
+        check_error(ask(failing, prompts[0], kv_transfer_params=params), 503, "held for too long")
+
+        # P dies during two pulls, and before a third.
+        first.rpc("stall_writes")
+        during = [
+            pool.submit(ask, decode, prompt, kv_transfer_params=prefill(first, prompt))
+            for decode, prompt in ((failing, prompts[1]), (recomputing, prompts[2]))
+        ]
+        eventually(lambda: first.log.count(STALLED) == 2)
+        params = prefill(first, prompts[3])
+        kill(first)
+        check_error(during[0].result(), 503, "lost connection to prefill worker")
+        check_text(judge, prompts[2], during[1].result())
+        assert recomputing.log.count(RECOMPUTE) == 1
+        check_error(ask(failing, prompts[3], kv_transfer_params=params), 503, "prefill")
+        with Routed(first, failing) as front:
+            check_error(ask(front, prompts[3]), 502, "The prefill server failed")
+        check_no_block_is_held(failing, recomputing)
+
+        with start_p(kv_port=first.kv_port) as second:
+            check_error(ask(failing, prompts[3], kv_transfer_params=params), 503, "restart")
+            with Routed(second, failing) as front:
+                # The half-written blocks of this prompt must not have entered the prefix cache.
+                check_caches_are_equal(front, prompt=prompts[1])
+                check_text(judge, prompts[1], ask(front, prompts[1]))
+
+            # D dies during a pull, and is gone for the next request.
+            with Routed(second, recomputing) as front:
+                check_text(judge, prompts[4], ask(front, prompts[4]))
+                second.rpc("stall_writes")
+                reply = pool.submit(ask, front, prompts[5])
+                eventually(lambda: STALLED in second.log)
+                kill(recomputing)
+                second.rpc("resume_writes")
+                check_error(reply.result(), 502, "The decode server failed")
+                check_error(ask(front, prompts[6]), 502, "The decode server failed")
+                check_no_block_is_held(second)
+            assert second.metric("mooncake_num_kv_expired_reqs_total") == 0
+            with Routed(second, failing) as front:
+                check_text(judge, prompts[7], ask(front, prompts[7]))
+
+
+def check_refused(model, flags, decode, message):
+    with Side(model, "producer", *flags) as other, Routed(other, decode) as front:
+        check_error(ask(front, prompt_ids(200, seed=600)), 503, message)
+        check_no_block_is_held(other, decode)
+        assert other.metric("mooncake_bytes_transferred_sum") == 0
+
+
+def test_other_weights_are_refused_at_the_handshake(demo_model, failing, tmp_path):
+    tuned = shutil.copytree(demo_model, tmp_path / "tuned")
+    weights = {name: each.clone() for name, each in load_file(tuned / "model.safetensors").items()}
+    weights["model.layers.1.self_attn.o_proj.weight"] *= 1.1
+    (tuned / "model.safetensors").unlink()
+    save_file(weights, tuned / "model.safetensors")
+    check_refused(tuned, mtp(1), failing, "the model is DeepseekV3ForCausalLM")
+
+
+def test_another_dtype_is_refused_at_the_handshake(gqa_model, failing):
+    check_refused(gqa_model, (), failing, "dtype is float16 on the prefill server and bfloat16")
+
+
+def test_another_block_size_is_refused_at_the_handshake(demo_model, failing):
+    check_refused(demo_model, (*mtp(1), "--block-size", 64), failing, "the block size is 64")
+
+
+def test_a_p_without_the_mtp_layer_is_refused_at_the_handshake(demo_model, failing):
+    check_refused(demo_model, (), failing, "needs --speculative-config too")

@@ -1,0 +1,99 @@
+"""What the plugin adds to the messages of vLLM's Mooncake connector."""
+
+import hashlib
+from dataclasses import dataclass, field, fields
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
+    MooncakeConnectorMetadata,
+    MooncakeXferMetadata,
+)
+
+from vllm_ascend_mtp.transfer.mapping import Layout
+
+_SAMPLED_WEIGHTS = 16
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What P and D must share for one's cache to be of use to the other."""
+
+    dtype: str
+    block_size: int
+    model: str
+
+    @classmethod
+    def of(cls, config: VllmConfig, model: torch.nn.Module) -> "Identity":
+        """Paths differ between hosts, so a model is known by its rope and a sample of its weights.
+
+        A weight's first row starts on TP rank 0 however it is split. Experts move between ranks.
+        """
+        described = config.model_config
+        rope = getattr(described.hf_text_config, "rope_parameters", None) or {}
+        samples = [
+            weight[(0,) * (weight.ndim - 1)][:_SAMPLED_WEIGHTS].float()
+            for name, weight in sorted(model.named_parameters())
+            if name.endswith(".weight") and ".experts." not in name
+        ]
+        facts = described.architectures, sorted(rope.items()), torch.cat(samples).tolist()
+        digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        return cls(
+            str(described.dtype).removeprefix("torch."),
+            config.cache_config.block_size,
+            get_tp_group().broadcast_object(f"{described.architectures[0]} {digest}"),
+        )
+
+    def require_of_decoder(self, theirs: "Identity") -> None:
+        for name in (each.name for each in fields(self)):
+            if getattr(self, name) != getattr(theirs, name):
+                raise ValueError(
+                    f"the {name.replace('_', ' ')} is {getattr(self, name)} on the prefill server "
+                    f"and {getattr(theirs, name)} on the decode server, and they must be the same"
+                )
+
+
+@dataclass(frozen=True)
+class Prompt:
+    digest: bytes
+    first_missing_block: int = 0
+    blocks: int = 0
+    prefilled: bool = False
+    """P has answered already, so a hand-over that it does not know is not worth waiting for."""
+
+
+class StepOrders(MooncakeConnectorMetadata):
+    """From a scheduler to its workers."""
+
+    def __init__(self, stock: MooncakeConnectorMetadata, prompts: dict[str, Prompt]) -> None:
+        vars(self).update(vars(stock))
+        self.prompts = prompts
+
+
+@dataclass
+class Failures(KVConnectorWorkerMetadata):
+    """From D's workers to their scheduler: why each pull failed."""
+
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def aggregate(self, other: "Failures") -> "Failures":
+        return Failures(other.reasons | self.reasons)
+
+
+@dataclass(frozen=True)
+class Directory:
+    """From P's bootstrap server to D."""
+
+    layout: Layout
+    workers: dict[str, list[str]]
+    """Each engine's addresses, by rank."""
+
+
+class Pull(MooncakeXferMetadata, kw_only=True):  # type: ignore[call-arg]
+    """From a rank of D to a rank of P."""
+
+    identity: Identity
+    layout: Layout
+    prompts: dict[str, Prompt]

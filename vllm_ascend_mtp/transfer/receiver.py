@@ -1,0 +1,101 @@
+"""A worker of D: asks P's ranks for the blocks that it lacks, on a thread of its own."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, fields
+
+import httpx
+import msgspec
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import PullReqMeta
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_ascend_mtp.transfer.mapping import pair_ranks
+from vllm_ascend_mtp.transfer.messages import Directory, Failures, Prompt, Pull, StepOrders
+from vllm_ascend_mtp.transfer.rank import TransferRank
+
+# Shorter than any restart, after which P may have its old engine id and new addresses.
+_DIRECTORY_LIFETIME_S = 5
+
+
+@dataclass(kw_only=True)
+class Wanted(PullReqMeta):
+    prompt: Prompt
+
+
+class Receiver(TransferRank):
+    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
+        super().__init__(config, engine_id, caches)
+        # Fail whole requests, which vLLM does only once every rank has stopped receiving.
+        self._is_hma_required = True
+        self._http = httpx.AsyncClient(
+            timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT, trust_env=False
+        )
+        self._looked_up: dict[str, float] = {}
+        self._reasons: dict[str, str] = {}
+
+    def start_load_kv(self, orders: StepOrders) -> None:
+        for pulls in orders.reqs_to_recv.values():
+            for request_id, pull in pulls.items():
+                stock = {each.name: getattr(pull, each.name) for each in fields(pull)}
+                pulls[request_id] = Wanted(**stock, prompt=orders.prompts[request_id])
+        super().start_load_kv(orders)
+
+    def take_failures(self) -> Failures | None:
+        reasons = {request_id: self._reasons.pop(request_id) for request_id in list(self._reasons)}
+        return Failures(reasons) if reasons else None
+
+    async def _start_load_kv(self, by_engine: dict[str, dict[str, Wanted]]) -> None:
+        await asyncio.gather(*(self._pull(*each) for each in by_engine.items()))
+
+    async def _pull(self, engine_id: str, pulls: dict[str, Wanted]) -> None:
+        address = next(iter(pulls.values())).remote_bootstrap_addr
+        try:
+            age = time.monotonic() - self._looked_up.get(engine_id, 0)
+            if engine_id not in self._remote_agents or age > _DIRECTORY_LIFETIME_S:
+                self._remote_agents.pop(engine_id, None)
+                await self._look_up(address)
+            if engine_id not in self._remote_agents:
+                raise ValueError(f"it has no engine {engine_id}, and may have restarted")
+            self.receive_kv(engine_id, pulls)
+        except Exception as error:  # The address is a client's, and the request must end.
+            reason = f"the handshake with the prefill server at {address} failed: {error!r}"
+            self._handle_failed_recv(pulls, list(pulls), reason)
+
+    async def _query_bootstrap(self, address: str) -> None:
+        """For renewing a lease. The pull itself reports a P that has gone."""
+        with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
+            await self._look_up(address)
+
+    async def _look_up(self, address: str) -> None:
+        reply = (await self._http.get(f"{address}/directory")).raise_for_status()
+        directory = msgspec.json.decode(reply.content, type=Directory)
+        pairs = pair_ranks(directory.layout, self.layout)
+        partners = [sender for sender, receiver in pairs if receiver == self.tp_rank]
+        for engine_id, addresses in directory.workers.items():
+            self._remote_agents[engine_id] = {rank: {0: addresses[rank]} for rank in partners}
+            self._looked_up[engine_id] = time.monotonic()
+
+    def _select_remote_workers(self, engine_id: str) -> dict[int, list[int]]:
+        return {rank: [0] for rank in self._remote_agents[engine_id]}
+
+    def _build_pull_metadata(self, pulls: dict[str, Wanted], *, include_layout: bool) -> Pull:
+        stock = super()._build_pull_metadata(pulls, include_layout=True)
+        return Pull(
+            **msgspec.structs.asdict(stock),
+            identity=self.identity,
+            layout=self.layout,
+            prompts={request_id: pull.prompt for request_id, pull in pulls.items()},
+        )
+
+    def _handle_failed_recv(
+        self, pulls: dict[str, Wanted], request_ids: Collection[str], reason: str
+    ) -> None:
+        for request_id in request_ids:
+            # A pull of no blocks only lets go of P's, and its request does not wait for it.
+            if (pull := pulls.get(request_id)) and any(pull.local_block_ids) and not pull.failed:
+                self._reasons[request_id] = reason
+        super()._handle_failed_recv(pulls, request_ids, reason)

@@ -1,0 +1,66 @@
+"""What a connector cannot do: tell a client why, and keep an arrival out of the acceptance."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from vllm_ascend_mtp.transfer.handover import check_params
+
+
+class _RoundsWithDrafts(RequestSpecDecodeMetrics):
+    def observe(self, num_draft_tokens: int, *args: Any, **kwargs: Any) -> None:
+        if num_draft_tokens:
+            super().observe(num_draft_tokens, *args, **kwargs)
+
+
+class TransferScheduler(Scheduler):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        self._on_prefill_server = vllm_config.kv_transfer_config.is_kv_producer
+
+    def add_request(self, request: Request) -> None:
+        params = request.kv_transfer_params
+        if params and (fault := check_params(params, self._on_prefill_server)):
+            request.kv_transfer_params = None
+            self._fail(request.request_id, RequestError("validation_error", f"{fault}."))
+        super().add_request(request)
+        if request.spec_decode_metrics is not None:
+            request.spec_decode_metrics = _RoundsWithDrafts.new(self.num_spec_tokens)
+
+    def make_spec_decoding_stats(self, stats: Any, num_draft_tokens: int, **counts: int) -> Any:
+        """vLLM would count an arrival's placeholders as a round in which nothing was accepted."""
+        if not num_draft_tokens:
+            return stats
+        return super().make_spec_decoding_stats(stats, num_draft_tokens, **counts)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        failing = request.request_id in self.grammar_compile_error_reqs
+        return not failing and super()._handle_blocked_waiting_request(request)
+
+    def update_from_output(
+        self, scheduled: SchedulerOutput, output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        failures = (
+            output.kv_connector_output and output.kv_connector_output.kv_connector_worker_meta
+        )
+        if failures and not self.recompute_kv_load_failures:
+            for request_id, reason in failures.reasons.items():
+                message = f"The prompt's cache did not arrive: {reason}."
+                self._fail(request_id, RequestError("kv_transfer_failed", message, retryable=True))
+        return super().update_from_output(scheduled, output)
+
+    def _fail(self, request_id: str, error: RequestError) -> None:
+        # vLLM's one route from a waiting request to its client. It serves any error.
+        self.grammar_compile_error_reqs[request_id] = error
+
+
+class AsyncTransferScheduler(TransferScheduler, AsyncScheduler):
+    pass

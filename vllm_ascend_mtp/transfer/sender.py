@@ -1,0 +1,215 @@
+"""A worker of P: holds finished prompts' blocks, and writes them to the ranks of D that ask."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import torch
+import zmq.asyncio
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
+    MooncakeXferResponse,
+    MooncakeXferResponseStatus,
+    SendBlockMeta,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import (
+    MooncakeBootstrapServer,
+)
+from vllm.utils.network_utils import get_ip, join_host_port
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.transfer.mapping import pair_blocks, pair_ranks, spans
+from vllm_ascend_mtp.transfer.messages import Directory, Pull, StepOrders
+from vllm_ascend_mtp.transfer.rank import (
+    TransferRank,
+    bootstrap_port,
+    engine_rank,
+    gather_from_engine,
+    name_regions,
+)
+
+# All the sending threads share one queue for each peer, which Mooncake limits.
+_SPANS_PER_CALL = 4096
+_BOOTSTRAP_PATIENCE_S = 300
+_NOT_HELD = (
+    "the prefill server does not hold this prompt: it was cancelled, collected already, "
+    "held for too long or lost in a restart"
+)
+
+
+@dataclass
+class HandOver(SendBlockMeta):
+    digest: bytes = b""
+    written: torch.npu.Event | None = None
+    collector: str = ""
+    """The one request of D that may have the blocks."""
+
+
+class Sender(TransferRank):
+    reqs_need_send: dict[str, HandOver]
+
+    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
+        host, engine_id = gather_from_engine((get_ip(), engine_id))[0]
+        address = join_host_port(host, bootstrap_port(config))
+        # With an address, vLLM leaves the server to us. Its own would bind every interface.
+        config.kv_transfer_config.kv_connector_extra_config["bootstrap_server_address"] = address
+        super().__init__(config, engine_id, caches)
+        self._xfer_meta_decoder = msgspec.msgpack.Decoder(Pull)
+        parallel = config.parallel_config
+        first_here = parallel.data_parallel_external_lb or not parallel.data_parallel_rank_local
+        if first_here and engine_rank() == 0:
+            self._bootstrap = MooncakeBootstrapServer(host, bootstrap_port(config))
+            self._bootstrap.app.get("/directory")(self._directory)
+            try:
+                self._bootstrap.start()
+            except OSError as error:
+                refuse(
+                    f"the bootstrap server cannot listen on {address}: {error.strerror}",
+                    "Choose another kv_port, or correct VLLM_HOST_IP",
+                )
+
+    async def register_worker_with_bootstrap(self) -> None:
+        """vLLM waits seconds for the server, and DP ranks that share no collective start apart."""
+        deadline = time.monotonic() + _BOOTSTRAP_PATIENCE_S
+        while time.monotonic() < deadline:
+            with suppress(RuntimeError):
+                return await super().register_worker_with_bootstrap()
+        await super().register_worker_with_bootstrap()
+
+    async def _directory(self) -> Directory:
+        workers = {
+            engine.engine_id: [stages[0] for _, stages in sorted(engine.worker_addr.items())]
+            for engine in self._bootstrap.workers.values()
+            if len(engine.worker_addr) == len(self.layout)
+        }
+        return Directory(self.layout, workers)
+
+    def hold(self, orders: StepOrders) -> None:
+        """Before a step's own work, so that a hand-over does not wait for it."""
+        if orders.reqs_to_send or orders.reqs_not_processed:
+            # The scheduler hears of a token while the drafter may still be writing its cache.
+            written = torch.npu.Event()
+            written.record()
+            self.sender_loop.call_soon_threadsafe(self._record, orders, written)
+
+    def _record(self, orders: StepOrders, written: torch.npu.Event) -> None:
+        for request_id, (key, tables) in orders.reqs_to_send.items():
+            self._expired_transfer_ids.pop(key, None)
+            held = self._expect(key)
+            held.p_req_id = request_id
+            if tables:
+                held.local_block_ids, held.written = tables, written
+                held.digest = orders.prompts[request_id].digest
+                patience = self._kv_lease_duration or envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
+                held.expire_time = time.perf_counter() + patience
+                held.ready.set()
+        for key in orders.reqs_not_processed:
+            self._drop(self._expect(key))
+
+    def _expect(self, key: str) -> HandOver:
+        return self.reqs_need_send.setdefault(key, HandOver("", key, [], asyncio.Event()))
+
+    def _drop(self, held: HandOver) -> None:
+        if held.sending:
+            held.need_send = 0  # The last writer comes back here.
+        elif self.reqs_need_send.get(held.transfer_id) is held:
+            del self.reqs_need_send[held.transfer_id]
+            self._expired_transfer_ids[held.transfer_id] = time.perf_counter()
+            if held.local_block_ids:
+                self.finished_sending_reqs.add(held.p_req_id)
+            held.ready.set()
+
+    async def send_kv_to_decode(self, peer: bytes, link: zmq.asyncio.Socket, pull: Pull) -> None:
+        async def reply(status: MooncakeXferResponseStatus, **outcome: object) -> None:
+            message = self._encoder.encode(MooncakeXferResponse(status, **outcome))
+            await link.send_multipart((peer, message))
+
+        async def serve(request_id: str) -> None:
+            more = MooncakeXferResponseStatus.CONTINUE
+            try:
+                await self._hand_over(request_id, pull)
+            except Exception as error:  # D must not give up on the others while they are written.
+                await reply(more, err_reqs=[request_id], err_msg=str(error))
+            else:
+                await reply(more, ok_reqs=[request_id])
+
+        await asyncio.gather(*map(serve, pull.req_blocks))
+        await reply(MooncakeXferResponseStatus.FINISH)
+
+    async def _hand_over(self, request_id: str, pull: Pull) -> None:
+        key, tables = pull.req_blocks[request_id]
+        held = await self._wait_for(key, pull.prompts[request_id].prefilled)
+        pairs = pair_ranks(self.layout, pull.layout)
+        if not held.collector:
+            held.collector = request_id
+            held.need_send = sum(sender == self.tp_rank for sender, _ in pairs)
+        if held.collector != request_id:
+            raise ValueError(_NOT_HELD)
+        held.sending += 1
+        try:
+            if any(tables):  # Otherwise D only lets go of the blocks.
+                self._check(held, request_id, pull)
+                if pairs[self.tp_rank, pull.remote_tp_rank]:
+                    await self.sender_loop.run_in_executor(
+                        self._sender_executor, self._write, held, request_id, pull
+                    )
+        finally:
+            # D does not ask twice, so a failure frees the blocks as a success does.
+            held.sending -= 1
+            held.sent += 1
+            if held.sent >= held.need_send:
+                self._drop(held)
+
+    async def _wait_for(self, key: str, prefilled: bool) -> HandOver:
+        if key not in self.reqs_need_send and (prefilled or key in self._expired_transfer_ids):
+            raise ValueError(_NOT_HELD)
+        held, patience = self._expect(key), envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
+        try:
+            await asyncio.wait_for(held.ready.wait(), patience)
+        except TimeoutError:
+            if not held.p_req_id:
+                self._drop(held)
+            raise ValueError(f"the prompt was not prefilled within {patience} s") from None
+        if self.reqs_need_send.get(key) is not held:
+            raise ValueError(_NOT_HELD)
+        return held
+
+    def _check(self, held: HandOver, request_id: str, pull: Pull) -> None:
+        self.identity.require_of_decoder(pull.identity)
+        if missing := set(pull.registered_layer_names) - set(self.registered_layer_names):
+            raise ValueError(
+                f"the prefill server has no cache for {min(missing)}. If the decode server uses "
+                "MTP, the prefill server needs --speculative-config too"
+            )
+        if pull.prompts[request_id].digest != held.digest:
+            raise ValueError("the prefill server was given another prompt for this transfer_id")
+
+    def _write(self, held: HandOver, request_id: str, pull: Pull) -> None:
+        mine, theirs = self.layout[self.tp_rank], pull.layout[pull.remote_tp_rank]
+        prompt, (_, (their_table,)) = pull.prompts[request_id], pull.req_blocks[request_id]
+        missing = range(prompt.first_missing_block, prompt.blocks)
+        sources, targets = pair_blocks(missing, mine, held.local_block_ids[0], theirs, their_table)
+        if not len(sources):
+            return
+        offsets = spans(mine, sources, theirs, targets, self.block_size)
+        index = {region: at for at, region in enumerate(self.regions)}
+        regions = zip(
+            name_regions(pull.registered_layer_names), pull.kv_caches_base_addr, strict=True
+        )
+        copies = []
+        for region, their_base in regions:
+            unit = self.block_len_per_layer[index[region]] // (self.block_size * mine.heads)
+            bases = [self.kv_caches_base_addr[index[region]]], [their_base], [0]
+            copies.append(offsets.astype(np.uint64) * unit + np.array(bases, dtype=np.uint64))
+        if held.written is not None:
+            held.written.synchronize()
+        session = f"{pull.remote_hostname}:{pull.remote_port}"
+        columns = np.ascontiguousarray(np.hstack(copies))
+        for at in range(0, columns.shape[1], _SPANS_PER_CALL):
+            if failure := self._send_blocks(session, *columns[:, at : at + _SPANS_PER_CALL]):
+                raise ConnectionError(f"the prefill server could not write to {session}: {failure}")
