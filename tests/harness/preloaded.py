@@ -3,6 +3,7 @@
 Imports are most of a small server's start-up, and the suite starts dozens.
 """
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -32,6 +33,7 @@ def _run(arguments, environment, cwd, log):
     from vllm.distributed.device_communicators import shm_broadcast
     from vllm.entrypoints.cli.main import main
 
+    gc.freeze()  # Or each of vLLM's collections at start-up copies the inherited heap.
     os.setsid()
     os.chdir(cwd)
     with open(log, "a") as file:
