@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Settings:
                 f"{_TORCHAIR} asks for graphs, and --enforce-eager or a cudagraph_mode of NONE "
                 "forbids them. Remove one of the two."
             )
-        return cls(**given | {"torchair_graph_config": torchair})
+        return replace(cls(**given), torchair_graph_config=torchair)
 
 
 def _known(settings: type, given: object, where: str, example: str) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch_npu
@@ -30,6 +31,15 @@ class Partial(NamedTuple):
 
     out: torch.Tensor
     lse: torch.Tensor
+
+
+Parts = TypeVar("Parts", Queries, Keys)
+
+
+def each(parts: Parts, change: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
+    """`change` applied to those of the parts that are present."""
+    changed: list[Any] = [None if part is None else change(part) for part in parts]
+    return type(parts)(*changed)
 
 
 @cache

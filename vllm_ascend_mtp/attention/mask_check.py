@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 
-from vllm_ascend_mtp.attention.fused import Keys, Queries
+from vllm_ascend_mtp.attention.fused import Keys, Queries, each
 from vllm_ascend_mtp.attention.paged import over_cache
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
@@ -56,15 +57,10 @@ def _worst_error(config: VllmConfig, device: torch.device, starts: np.ndarray, w
 
     bounds = HostLengths(visibility.lengths(starts + _SLACK, width))
     rows = visibility.rows(positions.to(device), table.to(device), bounds)
-    moved = {id(part): part.to(device) for part in (*queries, *cache) if part is not None}
+    # Once for each tensor, since MLA's keys and values must stay one.
+    upload = functools.cache(lambda part: part.to(device))
     with_lse = config.parallel_config.decode_context_parallel_size > 1
-    got = over_cache(
-        Queries(*(moved.get(id(part)) for part in queries)),
-        Keys(*(moved.get(id(part)) for part in cache)),
-        rows,
-        scale,
-        with_lse,
-    )
+    got = over_cache(each(queries, upload), each(cache, upload), rows, scale, with_lse)
 
     out, lse = _attend_on_host(queries, cache, table, positions, scale)
     errors = (got.out.cpu().float() - out).norm(dim=-1) / out.norm(dim=-1)

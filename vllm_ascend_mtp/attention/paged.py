@@ -18,6 +18,7 @@ from vllm_ascend_mtp.attention.fused import (
     Keys,
     Partial,
     Queries,
+    each,
     merge,
 )
 from vllm_ascend_mtp.attention.plan import PagedRows
@@ -34,7 +35,7 @@ def attend_paged(
 
     The cache already holds the step's `own` keys.
     """
-    queries = Queries(*(None if part is None else rows.to_rows(part) for part in queries))
+    queries = each(queries, rows.to_rows)
     if rows.blind is not None:
         out = _attend_shards(queries, cache, own, rows, scale)
     else:
@@ -101,7 +102,7 @@ def over_cache(
     return _attend(
         operator,
         queries,
-        Keys(*(None if part is None else part.flatten(2) for part in cache)),
+        each(cache, lambda part: part.flatten(2)),
         block_table=rows.block_table,
         block_size=block_size,
         num_key_value_heads=kv_heads,
@@ -115,7 +116,7 @@ def _over_own(queries: Queries, own: Keys, rows: PagedRows, scale: float) -> Par
     return _attend(
         torch_npu.npu_fused_infer_attention_score_v2,
         queries,
-        Keys(*(None if part is None else rows.to_rows(part) for part in own)),
+        each(own, rows.to_rows),
         num_key_value_heads=own.key.shape[1],
         softmax_scale=scale,
         return_softmax_lse=True,
@@ -133,7 +134,7 @@ def _attend(
     if queries.query_rope is not None:  # Absorbed MLA takes only a power of two.
         padded = 1 << (heads - 1).bit_length()
     if padded > heads:
-        queries = Queries(*(F.pad(part, (0, 0, 0, padded - heads)) for part in queries))
+        queries = each(queries, lambda part: F.pad(part, (0, 0, 0, padded - heads)))
     out, lse = operator(
         **queries._asdict(),
         **keys._asdict(),

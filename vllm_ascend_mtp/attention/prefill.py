@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch_npu
@@ -15,6 +16,7 @@ from vllm_ascend_mtp.attention.fused import (
     Partial,
     Queries,
     causal_mask,
+    each,
     merge,
 )
 from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows
@@ -32,7 +34,7 @@ def attend_prefill(
     scale: float,
 ) -> torch.Tensor:
     """`queries` and `own` cover the whole batch; `expand` turns cache entries into keys."""
-    queries = Queries(*(None if q is None else q[rows.tokens].contiguous() for q in queries))
+    queries = each(queries, lambda part: part[rows.tokens].contiguous())
     keys = expand(own[0][rows.tokens], own[1][rows.tokens])
     out, lse = _attend(queries, keys, rows.query_ends, rows.query_ends, scale, CAUSAL)
     if not rows.context:
@@ -43,7 +45,7 @@ def attend_prefill(
         if not chunk.query_ends:
             continue
         picked = chunk.queries
-        some = Queries(*(None if q is None else q.index_select(0, picked) for q in queries))
+        some = each(queries, partial(torch.index_select, dim=0, index=picked))
         part = _attend(some, expand(*entries), chunk.query_ends, chunk.key_ends, scale, FULL_MASK)
         merged = merge([Partial(out.index_select(0, picked), lse.index_select(0, picked)), part])
         out.index_copy_(0, picked, merged.out)
@@ -82,7 +84,7 @@ def _attend(
     scale: float,
     mode: int,
 ) -> Partial:
-    keys = Keys(*(None if part is None else part.contiguous() for part in keys))
+    keys = each(keys, torch.Tensor.contiguous)
     return Partial(
         *torch_npu.npu_fused_infer_attention_score_v2(
             **queries._asdict(),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import torch_npu
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -153,10 +154,10 @@ class DecodeStep:
 
     def _capture(self, size: int, stages: Stages) -> None:
         name = _graph_name(size, stages)
-        started, reserved = time.perf_counter(), torch.npu.memory_reserved()
+        started, reserved = time.perf_counter(), torch_npu.npu.memory_reserved()
         self.graphs.capture(name, partial(self._execute, size, stages))
-        torch.npu.synchronize()
-        seconds, grown = time.perf_counter() - started, torch.npu.memory_reserved() - reserved
+        torch_npu.npu.synchronize()
+        seconds, grown = time.perf_counter() - started, torch_npu.npu.memory_reserved() - reserved
         self.captured.append(CapturedGraph(name, size, size * self._width, seconds, max(grown, 0)))
 
     def _after_target(self, sampling: Stage) -> list[Stages]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -12,9 +14,7 @@ from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
 class MtpDrafter:
-    def __init__(
-        self, model: torch.nn.Module, forward: RowsForward, draft_tokens: torch.Tensor
-    ) -> None:
+    def __init__(self, model: Any, forward: RowsForward, draft_tokens: torch.Tensor) -> None:
         self._model = model
         self._forward = forward
         self._draft_tokens = draft_tokens

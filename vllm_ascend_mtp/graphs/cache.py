@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.ascend_mtp")
 
 _PACKAGE = Path(__file__).parents[1]
+_SIGNIFICANT_BITS = 7
 
 
 class GraphCache:
@@ -71,6 +72,7 @@ def fingerprint(config: VllmConfig) -> str:
     facts = {
         "config": config.compile_factors(),
         "model": config.model_config.hf_config.to_json_string(),
+        "masks_tokens": bool(config.model_config.masked_token_ids),
         "drafts": config.num_speculative_tokens,
         "shapes": [
             cache.num_gpu_blocks,
@@ -79,7 +81,7 @@ def fingerprint(config: VllmConfig) -> str:
             scheduler.max_num_seqs,
         ],
         "rank": [torch.distributed.get_rank(), parallel.data_parallel_index],
-        "device": [torch.npu.get_device_name(), torch.npu.current_device()],
+        "device": [torch_npu.npu.get_device_name(), torch_npu.npu.current_device()],
         "environment": [envs.compile_factors(), os.environ.get("HCCL_BUFFSIZE")],
         "libraries": [
             vllm.__version__,
@@ -92,6 +94,12 @@ def fingerprint(config: VllmConfig) -> str:
         "plugin": _digest(_PACKAGE, _PACKAGE.rglob("*.py")),
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def steadied(cache_bytes: int) -> int:
+    """Free memory varies a little between starts, and graphs are built for one size of KV cache."""
+    step = 1 << max(cache_bytes.bit_length() - _SIGNIFICANT_BITS, 0)
+    return cache_bytes // step * step
 
 
 def _contents(folder: Path) -> bytes:

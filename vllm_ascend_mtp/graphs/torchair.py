@@ -6,7 +6,7 @@ torchair is imported only where it is used, because importing it changes Dynamo 
 from __future__ import annotations
 
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch_npu
@@ -70,7 +70,7 @@ class TorchairGraphs:
         self._run(name, "fail_on_recompile")
         self.replays += 1
 
-    def _run(self, name: str, stance: str) -> None:
+    def _run(self, name: str, stance: Literal["default", "fail_on_recompile"]) -> None:
         """Everywhere else the worker keeps Dynamo switched off."""
         with torch.compiler.set_stance(stance):
             self._graphs[name]()

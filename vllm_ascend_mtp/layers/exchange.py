@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from vllm.distributed import get_ep_group
@@ -54,5 +55,5 @@ def can_dispatch(chip: str, shape: MoeShape, tokens: int) -> bool:
 def dispatch_group_name() -> str:
     """Dispatch and combine need a communicator that no other collective uses."""
     experts = get_ep_group()
-    group = torch.distributed.new_group(experts.ranks, backend="hccl")
+    group: Any = torch.distributed.new_group(experts.ranks, backend="hccl")
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(experts.rank_in_group)

@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp import layers, probe, rebinding
 from vllm_ascend_mtp.attention.mask_check import masking_faults
+from vllm_ascend_mtp.graphs.cache import steadied
 from vllm_ascend_mtp.support import refuse
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.warmup import warm_up_prefill
@@ -71,7 +72,10 @@ class AscendWorker(Worker):
         visibility = self.model_runner.make_visibility()
         self.model_runner.decode_step.profile()
         del visibility
-        return available - (torch.npu.max_memory_allocated() - before)
+        available -= torch.npu.max_memory_allocated() - before
+        if self.model_runner.settings.torchair_graph_config.use_cached_graph:
+            return steadied(available)
+        return available
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:

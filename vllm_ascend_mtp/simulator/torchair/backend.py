@@ -39,9 +39,9 @@ def compile_graph(
     if folder := os.environ.get("VLLM_ASCEND_MTP_SIM_FX_DIR"):
         source.export(traced, inputs, Path(folder))
 
-    def convert(functional: GraphModule, _: object) -> Callable[..., Any]:
-        _check_functional(functional, config)
-        return make_boxed_func(build(execution.lower(functional)))
+    def convert(gm: GraphModule, example_inputs: object) -> Callable[..., Any]:
+        _check_functional(gm, config)
+        return make_boxed_func(build(execution.lower(gm)))
 
     # This pass is also what drops a call whose results are unused and whose writes are undeclared.
     return aot_module_simplified(
