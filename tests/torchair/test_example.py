@@ -1,0 +1,57 @@
+"""examples/capture_graphs.py in both modes."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
+
+from tests.harness.server import ENVIRONMENT, ROOT
+
+
+@pytest.fixture
+def gqa_model(demo_model, tmp_path):
+    """Random weights, large enough for attention to decide the output."""
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=AutoConfig.from_pretrained(demo_model).vocab_size,
+        hidden_size=256,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+    )
+    LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    for file in demo_model.glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    return tmp_path
+
+
+def run_example(model, *flags):
+    """The name, requests and tokens of each graph that it prints."""
+    result = subprocess.run(
+        [sys.executable, ROOT / "examples/capture_graphs.py", model, "--sizes", "2", *flags],
+        env=os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        capture_output=True,
+        text=True,
+    )
+    print(result.stdout[-1500:])
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert "Batch of 2: replay matches eager" in result.stdout
+    return re.findall(r"^(\w+) +(\d+) +(\d+) +[\d.]+ +[\d.]+$", result.stdout, re.MULTILINE)
+
+
+def test_acl_graphs_of_mla_with_mtp(demo_model):
+    names = "target_2", "sample_random_draft_2", "sample_greedy_draft_2"
+    assert run_example(demo_model, "--mode", "acl") == [(name, "2", "8") for name in names]
+
+
+def test_torchair_graphs_of_gqa_without_mtp(gqa_model):
+    names = "target_2", "sample_random_2", "sample_greedy_2"
+    graphs = run_example(gqa_model, "--mode", "torchair", "--drafts", "0")
+    assert graphs == [(name, "2", "2") for name in names]
