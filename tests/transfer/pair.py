@@ -169,7 +169,8 @@ def check_caches_are_equal(front, layers=6, heads=1, seed=1, prompt=None):
                 assert merged.setdefault(name, checksum) == checksum, f"replicas differ at {name}"
         return merged
 
-    entries(front.prefill), entries(front.decode)  # Or idle DP ranks would report older prompts.
+    for server in front.prefill, front.decode:  # Or idle DP ranks would report older prompts.
+        server.rpc("forget_newest_prompt")
     prompt = prompt or prompt_ids(3 * BLOCK + 50, seed)
     front.generate(prompt, 4)
     sent = entries(front.prefill)

@@ -47,8 +47,8 @@ def sent(example, what="bytes_transferred"):
 def test_adjacent_blocks_move_together(example):
     before = sent(example, "num_descriptors")
     example.generate(prompt_ids(5 * BLOCK, seed=5), 2)
-    # Six caches of five blocks each. A pool in use may break a run, as this one has not.
-    assert 6 <= sent(example, "num_descriptors") - before <= 12
+    # Six caches of five blocks each, from pools that no other request has yet shuffled.
+    assert sent(example, "num_descriptors") - before == 6
 
 
 def test_arrivals_among_running_requests_are_right_and_stay_in_graphs(example, judge):

@@ -39,12 +39,15 @@ def kill(server):
 
 
 def test_p_or_d_may_die_and_p_may_come_back(demo_model, failing, judge):
+    lease = {"kv_lease_duration": 8}
+
     def start_p(**transfer):
-        lease = {"kv_lease_duration": 8}
         return Side(demo_model, "producer", *mtp(1), engine_id="0", extra=lease, **transfer)
 
     first = start_p()
-    recomputing = Side(demo_model, "consumer", *mtp(3), kv_load_failure_policy="recompute")
+    recomputing = Side(
+        demo_model, "consumer", *mtp(3), extra=lease, kv_load_failure_policy="recompute"
+    )
     prompts = [prompt_ids(300, seed=500 + each) for each in range(8)]
     with together(first, recomputing), ThreadPoolExecutor() as pool:
         # D never collects.
@@ -60,6 +63,8 @@ def test_p_or_d_may_die_and_p_may_come_back(demo_model, failing, judge):
             for decode, prompt in ((failing, prompts[1]), (recomputing, prompts[2]))
         ]
         eventually(lambda: first.log.count(STALLED) == 2)
+        (deadlines,) = first.rpc("deadlines")
+        eventually(lambda: max(first.rpc("deadlines")[0]) > max(deadlines))  # D renews its lease.
         params = prefill(first, prompts[3])
         kill(first)
         check_error(during[0].result(), 503, "lost connection to prefill worker")

@@ -31,22 +31,25 @@ class HandOverWindows:
         batches, self._batches = self._batches, []
         return batches
 
+    def forget_newest_prompt(self):
+        self._newest = None
+
     def newest_prompt(self):
         """A checksum of each entry of the latest prompt but its last, which D computes itself."""
         if self._newest is None:
             return {}
-        (row, length), runner, self._newest = self._newest, self.model_runner, None
+        (row, length), runner = self._newest, self.model_runner
         shard, size = cache_shard(self.vllm_config), self.cache_config.block_size
         table = runner.block_tables.block_tables[0].gpu[row].tolist()
         mla, parallel = self.model_config.use_mla, self.parallel_config
         heads = self.model_config.get_num_kv_heads(parallel)
         first_head = 0 if mla else self.rank % parallel.tensor_parallel_size * heads
-        checksums = {}
+        indices, checksums = shard.count(torch.arange(length)).tolist(), {}
         for name in runner.kv_cache_config.kv_cache_groups[0].kv_cache_specs:
             cache = self.compilation_config.static_forward_context[name].kv_cache
             cache = cache.cpu().view(torch.int16).unflatten(-1, (heads, -1)).numpy()
             for position in filter(shard.owns, range(length - 1)):
-                block, slot = divmod(int(shard.count(torch.tensor(position))), size)
+                block, slot = divmod(indices[position], size)
                 for head in range(heads):
                     entry = cache[table[block], :, slot, head].tobytes()
                     checksums[f"{name} {first_head + head} {position}"] = zlib.crc32(entry)
@@ -68,6 +71,10 @@ class HandOverWindows:
     def resume_writes(self):
         del get_kv_transfer_group().connector_worker._send_blocks
         self._resumed.set()
+
+    def deadlines(self):
+        held = get_kv_transfer_group().connector_worker.reqs_need_send
+        return [each.expire_time for each in list(held.values())]
 
     def listeners(self):
         """By port, the one interface or else the address that each listening socket is on."""

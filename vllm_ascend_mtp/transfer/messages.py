@@ -68,7 +68,7 @@ class StepOrders(MooncakeConnectorMetadata):
     """From a scheduler to its workers."""
 
     def __init__(self, stock: MooncakeConnectorMetadata, prompts: dict[str, Prompt]) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.prompts = prompts
 
 

@@ -45,7 +45,7 @@ _NOT_HELD = (
 @dataclass
 class HandOver(SendBlockMeta):
     digest: bytes = b""
-    written: torch.npu.Event | None = None
+    written: torch.Event | None = None
     collector: str = ""
     """The one request of D that may have the blocks."""
 
@@ -93,11 +93,11 @@ class Sender(TransferRank):
         """Before a step's own work, so that a hand-over does not wait for it."""
         if orders.reqs_to_send or orders.reqs_not_processed:
             # The scheduler hears of a token while the drafter may still be writing its cache.
-            written = torch.npu.Event()
+            written = torch.Event()
             written.record()
             self.sender_loop.call_soon_threadsafe(self._record, orders, written)
 
-    def _record(self, orders: StepOrders, written: torch.npu.Event) -> None:
+    def _record(self, orders: StepOrders, written: torch.Event) -> None:
         for request_id, (key, tables) in orders.reqs_to_send.items():
             self._expired_transfer_ids.pop(key, None)
             held = self._expect(key)
