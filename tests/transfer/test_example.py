@@ -62,17 +62,15 @@ def test_every_layers_cache_arrives(example):
     check_caches_are_equal(example)
 
 
-def test_a_batch_of_arrivals_only(example, judge):
-    prompts = [prompt_ids(length, seed=20 + length) for length in (1, 2, 127, 128, 200, 256)]
+def test_batches_of_arrivals_only(example, judge):
+    prompts = [prompt_ids(length, seed=20 + length) for length in (*range(1, 12), 127, 128, 256)]
     example.decode.ask_every_rank("batches_with_new_requests")
-    # The choices of one request are pulled together, and D has nothing else to do.
-    choices = example.choices(prompts, 30)
-    samples = [
-        (prompt, choice["token_ids"]) for prompt, choice in zip(prompts, choices, strict=True)
-    ]
-    assert judge.verdict(samples).within_margin >= 0.995
+    # One request's prompts reach D together, and none stays for a second step.
+    outputs = [choice["token_ids"] for choice in example.choices(prompts, 1)]
+    assert judge.verdict(zip(prompts, outputs, strict=True)).within_margin == 1
     (batches,) = example.decode.ask_every_rank("batches_with_new_requests")
-    assert batches[0][0] == batches[0][1]
+    assert all(new == size for new, size in batches)
+    assert len(batches) < len(prompts)
     check_decoding_stays_in_graphs(example.decode)
 
 
