@@ -104,3 +104,10 @@ def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
         check(server, judge, 3, ranks=2, headers={"X-data-parallel-rank": "0"})
         assert any(idle_cache)
         assert server.ask_every_rank("cache_checksum")[1] == idle_cache
+
+
+def test_sequence_parallel_moe_with_dcp(demo_model, judge):
+    with serve(demo_model, 1, *TP2, *DCP2, *DP2_EP) as server:
+        samples = server.generate_all([(prompt_ids(length, length), 50) for length in (1, 3, 130)])
+        assert judge.verdict(samples).within_margin >= 0.995
+        check_decoding_stays_in_graphs(server, ranks=4)
