@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from conformance import records
@@ -14,6 +15,7 @@ from conformance.vendor import CHIP
 ROOT = Path(__file__).parents[1]
 WITHOUT_ENGINE = ("simulator", "doctor", "planted")
 _TIMEOUT_S = 1200
+_AT_ONCE = 2
 _SIMULATED = {
     "VLLM_ASCEND_MTP_SIMULATE": "1",
     "VLLM_ASCEND_MTP_SIM_CHIP": CHIP,
@@ -32,7 +34,11 @@ def record(subject: str, directory: Path) -> None:
     directory.mkdir(parents=True)
     module = "engine" if subject in RUNS else "simulated"
     command = [sys.executable, "-m", f"conformance.recording.{module}", subject]
-    paths = {"PYTHONPATH": str(ROOT), "CONFORMANCE_RECORDS": str(directory)}
+    paths = {
+        "PYTHONPATH": str(ROOT),
+        "CONFORMANCE_RECORDS": str(directory),
+        "VLLM_ASCEND_MTP_SIM_FX_DIR": str(directory),
+    }
     log = directory / "log"
     with log.open("w") as out:
         environment = os.environ | _SIMULATED | paths
@@ -47,7 +53,7 @@ def record(subject: str, directory: Path) -> None:
 
 
 def main() -> int:
-    subjects = [*WITHOUT_ENGINE, *RUNS]
+    subjects = [*RUNS, *WITHOUT_ENGINE]
     parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
     parser.add_argument("work", type=Path, help="holds the vendor's environment, venv/")
     parser.add_argument(
@@ -57,10 +63,16 @@ def main() -> int:
     work = arguments.work.absolute()
     if arguments.record is None:
         shutil.rmtree(work / "records", ignore_errors=True)
-    for subject in subjects:
-        directory = work / "records" / ("planted" if subject == "planted" else f"plugin/{subject}")
-        if subject in (arguments.record or ()) or not directory.exists():
-            record(subject, directory)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        recordings = []
+        for subject in subjects:
+            side = "planted" if subject == "planted" else "plugin"
+            directory = work / "records" / side / subject
+            routine = subject not in RUNS or not RUNS[subject].on_request
+            if subject in (arguments.record or ()) or (routine and not directory.exists()):
+                recordings.append(pool.submit(record, subject, directory))
+        for recording in recordings:
+            recording.result()
     command = [work / "venv/bin/python", "-m", "conformance.checks", work / "records"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     return subprocess.run(command, env=environment, cwd=ROOT).returncode

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 _MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+_TORCHAIR = {
+    "additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [2]}}
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,8 @@ class Run:
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
     """Operators whose absence shows that the run no longer covers what it is here for."""
+    on_request: bool = False
+    """Left out unless `--record` names it, to keep `make conformance` short."""
 
 
 RUNS = {
@@ -29,4 +34,14 @@ RUNS = {
         },
         ("npu::npu_moe_distribute_dispatch_v2",),
     ),
+    "torchair-tp-dcp": Run(
+        "mla", {**_MTP, **_TORCHAIR, "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    ),
+    "torchair-dispatch": Run(
+        "mla",
+        {**_MTP, **_TORCHAIR, "prefill_context_parallel_size": 2, "enable_expert_parallel": True},
+        ("npu::npu_moe_distribute_dispatch_v2",),
+        on_request=True,
+    ),
+    "torchair-gqa": Run("gqa", _TORCHAIR),
 }

@@ -55,13 +55,16 @@ def _parser() -> argparse.ArgumentParser:
         default="",
         help="run only operator checks with TEXT in their name",
     )
+    doctor.add_argument(
+        "--torchair", action="store_true", help="replay from torchair's graphs, not ACL graphs"
+    )
     doctor.set_defaults(run=_doctor)
     return parser
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
     with _standard_output_to_ourselves() as out:
-        checks = examination.examine(arguments.only)
+        checks = examination.examine(arguments.only, arguments.torchair)
         if arguments.json:
             results = list(checks)
             report.write_json(results, machine.is_simulated(), out)

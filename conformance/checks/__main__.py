@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from conformance import vendor
-from conformance.checks import calls, kernels, names, schemas
+from conformance.checks import calls, conversion, kernels, names, schemas
 from conformance.checks.findings import Finding
 from conformance.checks.limits import OUT_OF_REACH, UNCHECKED
 
@@ -66,11 +66,14 @@ def main(records: Path) -> int:
         for file in sorted(Path(folder).rglob("*.py"))
         if "simulator" not in file.parts
     ]
+    # Out of turn: it must meet torchair as a worker does, and it defines operators for check 2.
+    converted = list(conversion.check(plugin))
     report.expect_none_failed("1. Names and their arguments", names.check(sources, plugin))
     report.expect_none_failed("2. Simulated schemas", schemas.check(plugin))
     report.expect_none_failed("3. Recorded calls and their shapes", calls.check(plugin))
     report.expect_none_failed("4. Kernels of launched operators", kernels.check(plugin))
     report.expect_none_failed("4. ATen operators, as simulated", kernels.check_refusals(plugin))
+    report.expect_none_failed("5. Conversions from FX to GE", converted)
 
     norm, mistakes = "torch_npu.npu_rms_norm", [Path("conformance/planted.py")]
     report.expect_caught("keyword, in source", norm, names.check(mistakes, plugin))

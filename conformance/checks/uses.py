@@ -31,8 +31,8 @@ def uses_in(file: Path) -> Iterator[Use]:
     for node in nodes:
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
             made, target = _dotted(node.value.func, meanings), node.targets[0]
-            if made == _CONFIG and isinstance(target, ast.Name):
-                meanings[target.id] = f"{_CONFIG}()"
+            if made == _CONFIG:
+                meanings[ast.unparse(target)] = f"{_CONFIG}()"
     calls = {id(node.func): node for node in nodes if isinstance(node, ast.Call)}
     prefixes = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
     for node in nodes:
@@ -56,6 +56,8 @@ def _imports(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
 
 def _dotted(node: ast.expr, meanings: dict[str, str]) -> str:
     if isinstance(node, ast.Attribute):
+        if meaning := meanings.get(ast.unparse(node)):
+            return meaning
         owner = _dotted(node.value, meanings)
         return owner and f"{owner}.{node.attr}"
     return meanings.get(node.id, "") if isinstance(node, ast.Name) else ""

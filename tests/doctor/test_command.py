@@ -48,7 +48,7 @@ def test_a_healthy_machine_passes_every_case_and_prints_only_json():
     assert len(checks) == len(report["checks"])
     for case in CASES + (PAIR_CASES if torch.npu.device_count() > 1 else []):
         assert checks[case.name]["status"] == "ok"
-        assert ("replayed" in checks[case.name]["detail"]) == case.in_graphs
+        assert ("replayed" in checks[case.name]["detail"]) == ("acl" in case.graphs)
 
 
 def test_the_table_shows_a_failure_with_its_remedy(monkeypatch, capfd):
@@ -59,6 +59,14 @@ def test_the_table_shows_a_failure_with_its_remedy(monkeypatch, capfd):
     assert row.split()[:3] == ["FAILED", "SwiGLU", "eager:"]
     assert "Upgrade CANN" in remedy
     assert summary.endswith("1 failed")
+
+
+@pytest.mark.slow
+def test_torchair_replays_attention_with_lengths_on_the_device(doctor):
+    name = "MLA decode, history, 3 x 4, DCP"
+    healthy, checks = doctor("--torchair", "--only", name)
+    assert healthy
+    assert checks[name]["detail"].endswith(" torchair")
 
 
 def test_a_filter_that_matches_nothing_is_not_a_pass(doctor):

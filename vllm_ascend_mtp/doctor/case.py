@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+Mode = Literal["acl", "torchair"]
 Inputs = dict[str, Any]
 Outputs = Tensor | tuple[Tensor, ...]
 
@@ -29,8 +30,8 @@ class Case:
     """Takes the inputs by name, on the device."""
     reference: Callable[..., Outputs]
     """Takes them on the host, floats in fp32. NaN in its result accepts any value."""
-    in_graphs: bool = True
-    """False for a form that only prefill uses."""
+    graphs: tuple[Mode, ...] = ("acl", "torchair")
+    """The graph modes that use this form. Prefill is in neither."""
     remedy: str = UPGRADE
 
 

@@ -6,7 +6,7 @@ from vllm_ascend_mtp.doctor import machine, pair
 from vllm_ascend_mtp.doctor.report import Result, is_healthy
 
 
-def examine(only: str = "") -> Iterator[Result]:
+def examine(only: str, torchair: bool) -> Iterator[Result]:
     """`only` keeps the operator checks that have it in their name."""
     for stage in (machine.check_software, machine.check_device):
         results = list(stage())
@@ -14,10 +14,10 @@ def examine(only: str = "") -> Iterator[Result]:
         if not is_healthy(results):
             yield Result("operators", "skipped", "mend the failures above first")
             return
-    yield from _check_operators(only)
+    yield from _check_operators(only, torchair)
 
 
-def _check_operators(only: str) -> Iterator[Result]:
+def _check_operators(only: str, torchair: bool) -> Iterator[Result]:
     import torch
 
     from vllm_ascend_mtp.doctor import capacity
@@ -32,7 +32,7 @@ def _check_operators(only: str) -> Iterator[Result]:
     if not (alone or paired or wanted(capacity.NAME)):
         remedy = "Give --only a part of a name that a full run prints."
         yield Result("operators", "failed", f"no check has {only!r} in its name", remedy)
-    yield from map(try_case, alone)
+    yield from (try_case(case, "torchair" if torchair else "acl") for case in alone)
     if wanted(capacity.NAME):
         yield capacity.check_capacity()
     if torch.npu.device_count() < pair.RANKS:

@@ -1,13 +1,15 @@
 """Runs a case eagerly, then from a graph on new inputs, and compares it with its reference."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Outputs
+from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Mode, Outputs
 from vllm_ascend_mtp.doctor.report import Result, summarise
-from vllm_ascend_mtp.graphs import acl
+from vllm_ascend_mtp.graphs import acl, torchair
+from vllm_ascend_mtp.graphs.base import Graphs
 
 # As a share of the reference's largest value. Integers must be equal.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-3}
@@ -22,8 +24,10 @@ class WrongResult(Exception):
 class _DeviceInputs:
     """Buffers that keep their addresses from trial to trial, as a decode step's do."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, mode: Mode) -> None:
         self._case = case
+        self._mode = mode
+        self._device_lengths: Tensor | None = None
         self._lengths = acl.HostLengths()
         self.arguments: Inputs = {}
 
@@ -33,25 +37,33 @@ class _DeviceInputs:
         on_host = self._case.inputs(trial)
         for name, value in on_host.items():
             if isinstance(value, KeyLengths):
-                self._lengths.values = value.values
-                self.arguments[name] = partial(acl.paged_attention, self._lengths)
+                self.arguments.setdefault(name, self._attention(value.values))
             elif name in self.arguments:
                 self.arguments[name].copy_(value)
             else:
                 self.arguments[name] = value.to("npu")
         return self._case.reference(**{name: _widen(value) for name, value in on_host.items()})
 
+    def _attention(self, lengths: list[int]) -> Callable[..., Outputs]:
+        if self._mode == "acl":
+            self._lengths.values = lengths
+            return partial(acl.paged_attention, self._lengths)
+        if self._device_lengths is None:
+            self._device_lengths = torch.empty(len(lengths), dtype=torch.int64, device="npu")
+        return partial(torchair.paged_attention, self._device_lengths.copy_(torch.tensor(lengths)))
+
 
 @torch.inference_mode()
-def try_case(case: Case) -> Result:
-    inputs, stage = _DeviceInputs(case), "eager"
+def try_case(case: Case, mode: Mode = "acl") -> Result:
+    inputs, stage = _DeviceInputs(case, mode), "eager"
     try:
         expected = inputs.load(0)
         outputs = _as_tuple(case.run(**inputs.arguments))
         errors = {stage: _compare(outputs, expected)}
-        if case.in_graphs:
-            stage = "replayed"
-            errors[stage] = _replay(case, inputs, outputs)
+        if mode in case.graphs:
+            stage = "replayed" if mode == "acl" else mode
+            graphs = acl.AclGraphs() if mode == "acl" else torchair.TorchairGraphs(cache=None)
+            errors[stage] = _replay(case, graphs, inputs, outputs)
     except Exception as error:
         problem = str(error) if isinstance(error, WrongResult) else summarise(error)
         return Result(case.name, "failed", f"{stage}: {problem}", case.remedy)
@@ -59,14 +71,14 @@ def try_case(case: Case) -> Result:
     return Result(case.name, "ok", f"error {detail}")
 
 
-def _replay(case: Case, inputs: _DeviceInputs, eager: tuple[Tensor, ...]) -> float:
+def _replay(case: Case, graphs: Graphs, inputs: _DeviceInputs, eager: tuple[Tensor, ...]) -> float:
     outputs = tuple(torch.zeros_like(output) for output in eager)
 
     def program() -> None:
         for kept, output in zip(outputs, _as_tuple(case.run(**inputs.arguments)), strict=True):
             kept.copy_(output)
 
-    graphs, errors = acl.AclGraphs(), []
+    errors = []
     graphs.capture("case", program)
     for trial in _REPLAYED_TRIALS:
         expected = inputs.load(trial)

@@ -91,7 +91,7 @@ def _gather(name: str, heads: int, widths: tuple[int, int]) -> Case:
 
         return read(first), read(second)
 
-    return Case(f"{name} cache gather", inputs, run, reference, in_graphs=False)
+    return Case(f"{name} cache gather", inputs, run, reference, graphs=())
 
 
 CASES = [

@@ -9,7 +9,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_ascend_mtp.attention.fused import CAUSAL, FULL_MASK, causal_mask
-from vllm_ascend_mtp.doctor.case import UPGRADE, Case, Inputs, KeyLengths, Outputs, half
+from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Outputs, half
 from vllm_ascend_mtp.doctor.cases.formulas import attend, joined
 
 _HEADS, _BLOCK_SIZE, _TABLE_WIDTH = 8, 128, 6
@@ -35,8 +35,9 @@ class Decode:
     def case(self) -> Case:
         name = f"{self.model} decode, {self.form}, {self.requests} x {self.width}"
         name += ", DCP" * self.shard + ", fp16" * (self.dtype == torch.float16)
-        remedy = _USE_EXACT if self.form == "masked" else UPGRADE
-        return Case(name, self.inputs, self.run, self.reference, remedy=remedy)
+        if self.form == "masked":
+            return Case(name, self.inputs, self.run, self.reference, ("acl",), _USE_EXACT)
+        return Case(name, self.inputs, self.run, self.reference)
 
     @property
     def kv_heads(self) -> int:

@@ -54,7 +54,7 @@ def _prefill(model: str, causal: bool) -> Case:
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
     name = f"{model} prefill, {'own tokens' if causal else 'cached context'}"
-    return Case(name, inputs, run, reference, in_graphs=False)
+    return Case(name, inputs, run, reference, graphs=())
 
 
 def _merge(width: int) -> Case:
