@@ -18,11 +18,10 @@ from vllm_ascend_mtp.graphs.cache import GraphCache
 def paged_attention(lengths: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Fused attention with key lengths on the device. Outside a graph the host must read them."""
     if torch.compiler.is_compiling():
-        import torchair
+        # `torchair` itself is a lazy proxy, which Dynamo refuses to import.
+        from torchair.ops import npu_fused_infer_attention_score_v2
 
-        return torchair.ops.npu_fused_infer_attention_score_v2(
-            **arguments, actual_seq_kvlen=lengths
-        )
+        return npu_fused_infer_attention_score_v2(**arguments, actual_seq_kvlen=lengths)
     return torch_npu.npu_fused_infer_attention_score_v2(
         **arguments, actual_seq_kvlen=lengths.tolist()
     )

@@ -119,7 +119,7 @@ def post_update(
     requests, counts = idx_mapping[:, None], num_sampled[:, None]
     lanes = arange(sampled_tokens.shape[1], sampled_tokens)
     live = lanes < counts
-    newest = lanes == counts - 1
+    newest = lanes == counts.long() - 1  # torchair compares only equal dtypes.
     put_where_(last_sampled_tokens.view(-1), (requests.expand_as(live),), newest, sampled_tokens)
 
     columns = total_len[requests] + lanes
