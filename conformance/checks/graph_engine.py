@@ -63,7 +63,7 @@ def graph_engine() -> Iterator[Handover]:
         patches.enter_context(mock.patch.object(compat_ir, "is_cann_compat", return_value=""))
         patches.enter_context(torch.inference_mode())
         # torchair gives the same advice about frozen parameters for every graph.
-        patches.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
+        patches.enter_context(warnings.catch_warnings(record=True))
         yield handover
 
 
