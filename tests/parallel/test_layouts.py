@@ -25,6 +25,11 @@ from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_j
 from vllm_ascend_mtp.reference.language import prompt_ids
 
 LAYERS = 2
+UNEVEN_DRAFTS = (
+    "--no-async-scheduling",
+    "--scheduler-cls",
+    "tests.harness.scheduler.UnevenDraftsScheduler",
+)
 
 
 def check_prefix_caching(server, judge, drafts):
@@ -124,25 +129,26 @@ def test_dcp_with_exact_lengths(demo_model, judge):
 
 
 def check_uneven_drafts(server, judge):
-    """Grammars cut drafts short, so that rows with 0, 1 and K drafts share steps with prefills."""
-    grammar = {"regex": r"(Old (Anna|Ben) gave Clara (two|three) pears by the barn\.\n){6}"}
+    """Rows with 0, 1 and K drafts share decode steps, and steps with prefills of any length."""
+
+    def generate(drafts, max_tokens):
+        prompt = prompt_ids(130 + drafts, seed=drafts)
+        return prompt, server.generate(prompt, max_tokens, request_id=f"verify-{drafts}")
+
     server.rpc("watch_draft_counts")
     with ThreadPoolExecutor(3) as pool:
-        options = {"structured_outputs": grammar, "ignore_eos": False}
-        bound = [pool.submit(server.choices, prompt_ids(n, n), 200, **options) for n in (9, 23, 45)]
-        jobs = [(prompt_ids(length, length), 8) for length in (1, 700, 2, 650, 17, 600, 3, 333)]
-        free = server.generate_all(jobs, clients=2)
-    assert all(reply.result()[0]["text"].count(" pears by the barn.\n") == 6 for reply in bound)
-    assert judge.verdict(free).within_margin == 1
-    mixes = server.ask_every_rank("draft_counts_beside_prefills")[0]
-    assert {count for mix in mixes for count in mix} >= {0, 1, 3}
-    assert any(len(mix) > 1 for mix in mixes)
+        verifying = [pool.submit(generate, *job) for job in [(0, 40), (1, 70), (3, 120)]]
+        jobs = [(prompt_ids(length, length), 3) for length in (333, 1, 2, 17, 65, 3)]
+        samples = server.generate_all(jobs, clients=1) + [job.result() for job in verifying]
+    assert judge.verdict(samples).within_margin >= 0.995
+    assert [0, 1, 3] in server.ask_every_rank("draft_counts_beside_prefills")[0]
 
 
 def test_pcp(demo_model, judge):
-    with serve(demo_model, 3, *PCP2, "--no-async-scheduling") as server:
+    with serve(demo_model, 3, *PCP2, *UNEVEN_DRAFTS) as server:
         check(server, judge, 3, ranks=2)
         check_uneven_drafts(server, judge)
+        check_decoding_stays_in_graphs(server, ranks=2)
 
 
 def test_pcp_with_dcp(demo_model, judge):

@@ -1,6 +1,7 @@
 """More than one machine, each a process group of its own on loopback."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -54,6 +55,8 @@ def ray_cluster():
         client = {
             "RAY_ADDRESS": f"127.0.0.1:{port}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: keep to localhost.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": home,
             "ASCEND_RT_VISIBLE_DEVICES": "2,5",

@@ -116,9 +116,13 @@ class AscendWorker(Worker):
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config
-        if parallel.assigned_physical_gpu_ids is not None:
-            # Under DP, vLLM lists this replica's devices alone.
-            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        assigned = parallel.assigned_physical_gpu_ids  # Under DP, this replica's alone.
+        if assigned is None and parallel.nnodes_within_dp > 1:
+            # Or vLLM takes a node's ranks to be as many as its devices, and mistakes who is remote.
+            local = range(parallel.local_world_size)
+            assigned = [current_platform.device_id_to_physical_device_id(rank) for rank in local]
+        if assigned is not None:
+            set_assigned_physical_gpu_ids(assigned)
             index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         else:
             index = parallel.get_local_gpu_index(self.local_rank)
