@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch_npu  # noqa: F401 - gives torch its `npu` device
+import torch_npu
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp import support
@@ -38,23 +38,23 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return torch.npu.get_device_name(device_id)
+        return torch_npu.npu.get_device_name(device_id)
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        torch.npu.set_device(device)
+        torch_npu.npu.set_device(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        torch.npu.manual_seed_all(seed)
+        torch_npu.npu.manual_seed_all(seed)
 
     @classmethod
     def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
-        return torch.npu.memory_allocated(device)
+        return torch_npu.npu.memory_allocated(device)
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:
-        return torch.npu.is_current_stream_capturing()
+        return torch_npu.npu.is_current_stream_capturing()
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any
 
-import torch
+import torch_npu
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
@@ -12,9 +12,9 @@ from vllm_ascend_mtp.support import refuse_missing_mtp_layer
 
 REBINDINGS: dict[str, object] = {
     # The runner and its grammar worker reach for CUDA's streams by name.
-    "torch.cuda.Stream": torch.npu.Stream,
-    "torch.cuda.stream": torch.npu.stream,
-    "torch.cuda.current_stream": torch.npu.current_stream,
+    "torch.cuda.Stream": torch_npu.npu.Stream,
+    "torch.cuda.stream": torch_npu.npu.stream,
+    "torch.cuda.current_stream": torch_npu.npu.current_stream,
     # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
     # The stock tables are reached through raw pointers, which only Triton can follow.

@@ -33,7 +33,7 @@ def paged_attention(lengths: HostLengths, **arguments: Any) -> tuple[torch.Tenso
 class _AttentionTask:
     lengths: HostLengths
     arguments: dict[str, Any]
-    ready: torch.npu.ExternalEvent
+    ready: torch_npu.npu.ExternalEvent
     bound: list[int] = field(default_factory=list)
     handle: Any = None
 
@@ -52,11 +52,11 @@ class AclGraphs:
     def __init__(self) -> None:
         self.replays = 0
         self.updates = 0
-        self._graphs: dict[str, tuple[torch.npu.NPUGraph, list[_AttentionTask]]] = {}
-        self._pool = torch.npu.graph_pool_handle()
-        self._capture_stream = torch.npu.Stream()
+        self._graphs: dict[str, tuple[torch_npu.npu.NPUGraph, list[_AttentionTask]]] = {}
+        self._pool = torch_npu.npu.graph_pool_handle()
+        self._capture_stream = torch_npu.npu.Stream()
         # One stream for all graphs: updates on several can cross and deadlock.
-        self._update_stream = torch.npu.Stream()
+        self._update_stream = torch_npu.npu.Stream()
         self._tasks: list[_AttentionTask] = []
         self._shared: dict[Hashable, torch.Tensor] = {}
         self._workspace: torch.Tensor | None = None
@@ -68,10 +68,10 @@ class AclGraphs:
         return len(self._graphs)
 
     def capture(self, name: str, program: Program) -> None:
-        graph, self._tasks = torch.npu.NPUGraph(), []
+        graph, self._tasks = torch_npu.npu.NPUGraph(), []
         token = _capturing.set(self)
         try:
-            with torch.npu.graph(graph, pool=self._pool, stream=self._capture_stream):
+            with torch_npu.npu.graph(graph, pool=self._pool, stream=self._capture_stream):
                 program()
         finally:
             _capturing.reset(token)
@@ -82,15 +82,15 @@ class AclGraphs:
         graph, tasks = self._graphs[name]
         stream = self._update_stream
         # An update must not overtake the replay before this one.
-        stream.wait_stream(torch.npu.current_stream())
+        stream.wait_stream(torch_npu.npu.current_stream())
         graph.replay()
         self.replays += 1
-        with torch.npu.stream(stream):
+        with torch_npu.npu.stream(stream):
             for task in tasks:
                 if task.bound != task.lengths.values:
-                    torch.npu.graph_task_update_begin(stream, task.handle)
+                    torch_npu.npu.graph_task_update_begin(stream, task.handle)
                     task.launch()
-                    torch.npu.graph_task_update_end(stream)
+                    torch_npu.npu.graph_task_update_end(stream)
                     self.updates += 1
                 # The replay waits for this even when nothing changed.
                 task.ready.record(stream)
@@ -114,13 +114,13 @@ class AclGraphs:
             self._workspace = workspace
         arguments |= {"workspace": self._workspace, "out": [out, lse]}
 
-        stream = torch.npu.current_stream()
-        task = _AttentionTask(lengths, arguments, torch.npu.ExternalEvent())
+        stream = torch_npu.npu.current_stream()
+        task = _AttentionTask(lengths, arguments, torch_npu.npu.ExternalEvent())
         task.ready.wait(stream)
         task.ready.reset(stream)
-        torch.npu.graph_task_group_begin(stream)
+        torch_npu.npu.graph_task_group_begin(stream)
         task.launch()
-        task.handle = torch.npu.graph_task_group_end(stream)
+        task.handle = torch_npu.npu.graph_task_group_end(stream)
         self._tasks.append(task)
         return out, lse
 

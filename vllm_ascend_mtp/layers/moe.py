@@ -35,7 +35,7 @@ class AscendMoERunner(MoERunner):
             refuse_model("experts other than plain SwiGLU")
         if experts.apply_router_weight_on_input or self._fse_fuse_gate:
             refuse_model("routing weights that do not apply to the experts' outputs")
-        self._chip = torch.npu.get_device_name()
+        self._chip = torch_npu.npu.get_device_name()
         self._shape = MoeShape(
             config.ep_size, config.num_experts, config.experts_per_token, config.hidden_dim
         )

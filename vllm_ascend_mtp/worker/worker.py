@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+import torch_npu
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -47,7 +48,7 @@ class AscendWorker(Worker):
         # vLLM compiles a few small helpers at their first use, which may be in mid-service.
         torch.compiler.set_stance("force_eager")
         self.device = self._choose_device()
-        torch.npu.set_device(self.device)
+        torch_npu.npu.set_device(self.device)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -67,12 +68,12 @@ class AscendWorker(Worker):
         if self.cache_config.kv_cache_memory_bytes:
             return available
         # The graphs keep a pool of their own, as large as the largest decode step.
-        torch.npu.reset_peak_memory_stats()
-        before = torch.npu.memory_allocated()
+        torch_npu.npu.reset_peak_memory_stats()
+        before = torch_npu.npu.memory_allocated()
         visibility = self.model_runner.make_visibility()
         self.model_runner.decode_step.profile()
         del visibility
-        available -= torch.npu.max_memory_allocated() - before
+        available -= torch_npu.npu.max_memory_allocated() - before
         if self.model_runner.settings.torchair_graph_config.use_cached_graph:
             return steadied(available)
         return available
@@ -83,7 +84,7 @@ class AscendWorker(Worker):
         with set_current_vllm_config(self.vllm_config):
             warm_up_prefill(runner)
             runner.decode_step.warm_up(capture=runner.uses_graphs)
-        torch.npu.synchronize()
+        torch_npu.npu.synchronize()
         if runner.uses_graphs:
             logger.info(
                 "Captured %d %s graphs in %.1f s, for batches of %s requests.",
@@ -112,7 +113,7 @@ class AscendWorker(Worker):
                 ", which makes the host wait for the device: %s",
                 faults[0],
             )
-        torch.npu.empty_cache()
+        torch_npu.npu.empty_cache()
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config
@@ -126,7 +127,7 @@ class AscendWorker(Worker):
             index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         else:
             index = parallel.get_local_gpu_index(self.local_rank)
-        if index >= (count := torch.npu.device_count()):
+        if index >= (count := torch_npu.npu.device_count()):
             refuse(
                 f"this layout needs more than the {count} NPUs that are visible",
                 "Use fewer ranks on this machine, or widen ASCEND_RT_VISIBLE_DEVICES",
