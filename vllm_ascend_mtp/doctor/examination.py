@@ -18,7 +18,7 @@ def examine(only: str, torchair: bool) -> Iterator[Result]:
 
 
 def _check_operators(only: str, torchair: bool) -> Iterator[Result]:
-    import torch
+    import torch_npu
 
     from vllm_ascend_mtp.doctor import capacity
     from vllm_ascend_mtp.doctor.cases import CASES, PAIR_CASES
@@ -35,7 +35,7 @@ def _check_operators(only: str, torchair: bool) -> Iterator[Result]:
     yield from (try_case(case, "torchair" if torchair else "acl") for case in alone)
     if wanted(capacity.NAME):
         yield capacity.check_capacity()
-    if torch.npu.device_count() < pair.RANKS:
+    if torch_npu.npu.device_count() < pair.RANKS:
         yield from (Result(name, "skipped", "needs two NPUs") for name in paired)
     elif paired:
         yield from pair.check_pair(paired)

@@ -89,17 +89,17 @@ def _package(name: str, wanted: str) -> Result:
 
 
 def _chip() -> Result:
-    import torch
+    import torch_npu
 
     remedy = (
         "See that `npu-smi info` lists the NPU, that this user may open /dev/davinci*, "
         "and that ASCEND_RT_VISIBLE_DEVICES names it."
     )
     try:
-        if not (count := torch.npu.device_count()):
+        if not (count := torch_npu.npu.device_count()):
             return Result("chip", "failed", "no NPU is visible", remedy)
-        chip = torch.npu.get_device_name(0)
-        free, total = torch.npu.mem_get_info()
+        chip = torch_npu.npu.get_device_name(0)
+        free, total = torch_npu.npu.mem_get_info()
     except Exception as error:
         return Result("chip", "failed", summarise(error), remedy)
     detail = f"{count} x {chip}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free on the first"

@@ -58,11 +58,12 @@ def _run_rank(scratch: Path, rank: int, names: list[str]) -> int:
     vllm_ascend_mtp.register()
 
     import torch
+    import torch_npu
 
     from vllm_ascend_mtp.doctor.cases import PAIR_CASES
     from vllm_ascend_mtp.doctor.trial import try_case
 
-    torch.npu.set_device(rank)
+    torch_npu.npu.set_device(rank)
     store = (scratch / "store").as_uri()
     torch.distributed.init_process_group("hccl", store, rank=rank, world_size=RANKS)
     for case in PAIR_CASES:

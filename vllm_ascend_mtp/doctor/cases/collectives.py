@@ -1,6 +1,7 @@
 """What two ranks exchange. Both draw the same inputs, and each takes its own part."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,14 +44,14 @@ def _expect_exchange(x: Tensor) -> Outputs:
 
 @cache
 def _dispatch_group() -> str:
-    group = dist.new_group(backend="hccl")
+    group: Any = dist.new_group(backend="hccl")
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
 
 
 def _dispatch(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) -> Outputs:
     tokens, ids, weights, matrices = map(_mine, (tokens, ids, weights, matrices))
     layout = _dispatch_group(), RANKS, dist.get_rank(), EXPERTS
-    carried = None if is_a3(torch.npu.get_device_name()) else weights
+    carried = None if is_a3(torch_npu.npu.get_device_name()) else weights
     rows, _, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
         tokens, ids, *layout, expert_scales=carried, expert_token_nums_type=1
     )
