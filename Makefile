@@ -42,7 +42,7 @@ quick: install
 	$(BIN)/pytest -m 'not slow'
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # On an Ascend host, in the environment that the README sets up, with `.[npu,dev]` installed.
 test-npu:

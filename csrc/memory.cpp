@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "machine.h"
+#include "pages.h"
 #include "rules.h"
 
 namespace npu {
@@ -160,9 +161,13 @@ struct Allocator final : c10::DeviceAllocator {
     const size_t charged = rounded(bytes);
     const bool pooled = bytes > 0 && capture_pool && capture_pool->device() == device;
     if (!pooled) reserve(device, charged);
-    auto data =
-        pooled ? take_from_pool(capture_pool, charged) : c10::GetCPUAllocator()->allocate(bytes);
-    if (bytes > 0) std::memset(data.get(), kPoison, bytes);
+    c10::DataPtr data;
+    if (!pooled && bytes >= kLargeBuffer) {
+      data = poisoned_pages(bytes);
+    } else {
+      data = pooled ? take_from_pool(capture_pool, charged) : c10::GetCPUAllocator()->allocate(bytes);
+      if (bytes > 0) std::memset(data.get(), kPoison, bytes);
+    }
     return device_pointer({fixed_storage(bytes, std::move(data)), device, charged,
                            pooled ? capture_pool : nullptr, nullptr});
   }

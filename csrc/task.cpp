@@ -5,6 +5,7 @@
 #include "generator.h"
 #include "machine.h"
 #include "rules.h"
+#include "pages.h"
 
 namespace npu {
 namespace {
@@ -65,6 +66,8 @@ void call_kernel(const c10::OperatorHandle& op, Values& values) {
     }
   }
   KernelScope scope;
+  static const auto zero = c10::Dispatcher::singleton().findSchemaOrThrow("aten::zero_", "");
+  if (op == zero && zero_pages(values[0].toTensor())) return;
   op.callBoxed(values);
 }
 

@@ -1,5 +1,6 @@
 import gc
 
+import psutil
 import pytest
 import torch
 import torch_npu
@@ -74,3 +75,13 @@ def test_a_replay_overwrites_a_freed_output_of_the_same_pool():
     first.replay()
     second.replay()
     assert output.tolist() == [11] * 4
+
+
+def test_a_large_buffer_is_poisoned_and_zeroed_without_being_resident():
+    resident = psutil.Process().memory_info().rss
+    buffer = torch.empty(512 << 20, dtype=torch.int8, device="npu")
+    buffer[3:-5].zero_()
+    assert psutil.Process().memory_info().rss - resident < 64 << 20
+    assert buffer[:5].tolist() == [-1, -1, -1, 0, 0]
+    assert buffer[-7:].tolist() == [0, 0, -1, -1, -1, -1, -1]
+    assert buffer[:: 1 << 20].cpu().count_nonzero() == 1

@@ -34,7 +34,7 @@ class Settings:
             raise ValueError(f"{_PREFIX}DEVICES must be at most {_MOST_DEVICES}; got {devices}.")
         return cls(
             devices=devices,
-            memory_bytes=_positive("MEMORY_MB", int, 1024) << 20,
+            memory_bytes=_positive("MEMORY_MB", int, 2048) << 20,
             chip=chip,
             streams=_positive("STREAMS", int, 2048),
             hccl_timeout_s=_positive("HCCL_TIMEOUT_S", float, 120.0),
