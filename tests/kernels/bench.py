@@ -25,17 +25,17 @@ def keep_buffers_on(device, patch=setattr):
 
 
 class Bench:
-    def __init__(self, trial, device, block_tables_cls, probe_cls=None):
+    def __init__(self, trial, device, block_tables_cls, probe=None):
         self.trial = trial
         self.rng = np.random.default_rng(trial)
         self.device = torch.device(device)
         self.block_tables_cls = block_tables_cls
-        self.probe_cls = probe_cls
+        self.probe = probe
         self.host_waits = 0
 
     def run(self, function, *args, **kwargs):
         """Call the code under test, counting its host waits."""
-        probe = self.probe_cls and self.probe_cls()
+        probe = self.probe
         before = probe.counts()["host_waits"] if probe else 0
         result = function(*args, **kwargs)
         if probe:

@@ -30,10 +30,9 @@ def set_up_triton(reached):
 
 def set_up_npu(reached):
     sys.modules["triton"] = None
-    os.environ["VLLM_ASCEND_MTP_SIMULATE"] = "1"
     from vllm.triton_utils.dispatcher import register_kernels
 
-    from vllm_ascend_mtp import simulator
+    from vllm_ascend_mtp import probe
     from vllm_ascend_mtp.kernels import OVERRIDES
     from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
 
@@ -46,7 +45,7 @@ def set_up_npu(reached):
 
     register_kernels({name: recorded(name, override) for name, override in OVERRIDES.items()})
     keep_buffers_on("npu")
-    return "npu", TensorBlockTables, simulator.Probe
+    return "npu", TensorBlockTables, probe.attached
 
 
 def main(side, path):

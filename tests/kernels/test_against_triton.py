@@ -70,6 +70,7 @@ def test_same_distribution(runs, case):
     assert stats.chi2_contingency([planted, theirs]).pvalue < SIGNIFICANCE
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("case", EXACT + RANDOM)
 def test_no_host_wait(runs, case):
     assert result(runs, "npu", case)["host_waits"] == 0

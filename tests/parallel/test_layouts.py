@@ -20,7 +20,7 @@ from tests.harness.layouts import (
     check,
     serve,
 )
-from tests.harness.server import Server
+from tests.harness.server import Server, simulating
 from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from vllm_ascend_mtp.reference.language import prompt_ids
 
@@ -40,9 +40,10 @@ def check_prefix_caching(server, judge, drafts):
     assert server.metric("prefix_cache_hits_total") - hits >= 256 * len(jobs)
 
 
-def collectives_per_step(server):
-    ledger = server.ask_every_rank("step_ledger")[0]
-    return ledger["collectives"] / ledger["decode_steps"]
+def check_collectives_per_step(server, expected):
+    if simulating():
+        for ledger in server.ask_every_rank("step_ledger"):
+            assert ledger["collectives"] == expected * ledger["decode_steps"]
 
 
 def tp_collectives(drafts):
@@ -57,8 +58,7 @@ def test_tp_and_a_killed_worker(demo_model, judge):
             len(server.choices(prompt_ids(300, 1), 1, prompt_logprobs=1)[0]["prompt_logprobs"])
             == 300
         )
-        if (ledger := server.ask_every_rank("step_ledger")[0])["collectives"] is not None:
-            assert ledger["collectives"] == tp_collectives(3) * ledger["decode_steps"]
+        check_collectives_per_step(server, tp_collectives(3))
 
         victim = server.ask_every_rank("pid")[1]
         assert victim in {process.pid for process in server.processes()}
@@ -102,7 +102,6 @@ def test_sequence_parallel_moe(demo_model, judge):
         check(server, judge, 3, ranks=4)
 
 
-@pytest.mark.simulated
 @pytest.mark.parametrize(
     ("drafts", "options"), [(3, ()), (1, BY_BLOCK), (5, (*BY_BLOCK, *EP))], ids=["K3", "K1", "K5"]
 )
@@ -114,8 +113,7 @@ def test_dcp(demo_model, judge, drafts, options):
         assert all(abs(entries - 350) <= 128 for entries in held)
 
         check(server, judge, drafts, ranks=2)
-        added = collectives_per_step(server) - tp_collectives(drafts)
-        assert added == 2 * (LAYERS + drafts)
+        check_collectives_per_step(server, tp_collectives(drafts) + 2 * (LAYERS + drafts))
         check_prefix_caching(server, judge, drafts)
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness.layouts import DCP2, DP2, EP, ON_FIRST_RANK, PCP2, TP2
 from tests.harness.server import Server, mtp
 from tests.harness.trial import (
     CHUNKED,
@@ -14,10 +15,6 @@ from tests.harness.trial import (
 )
 from vllm_ascend_mtp.reference.language import prompt_ids
 
-TP2 = "--tensor-parallel-size", 2
-DCP2 = "--decode-context-parallel-size", 2
-PCP2 = "--prefill-context-parallel-size", 2
-DP2_EP = "--data-parallel-size", 2, "--api-server-count", 1, "--enable-expert-parallel"
 GRAPHS_A_SIZE = 3
 
 
@@ -98,16 +95,16 @@ def test_context_parallel_layouts(demo_model, judge, layout):
 
 
 def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
-    with serve(demo_model, 3, *DP2_EP) as server:
+    with serve(demo_model, 3, *DP2, *EP) as server:
         server.generate(prompt_ids(200, 3), 20, headers={"X-data-parallel-rank": "1"})
         idle_cache = server.ask_every_rank("cache_checksum")[1]
-        check(server, judge, 3, ranks=2, headers={"X-data-parallel-rank": "0"})
+        check(server, judge, 3, ranks=2, headers=ON_FIRST_RANK)
         assert any(idle_cache)
         assert server.ask_every_rank("cache_checksum")[1] == idle_cache
 
 
 def test_sequence_parallel_moe_with_dcp(demo_model, judge):
-    with serve(demo_model, 1, *TP2, *DCP2, *DP2_EP) as server:
+    with serve(demo_model, 1, *TP2, *DCP2, *DP2, *EP) as server:
         samples = server.generate_all([(prompt_ids(length, length), 50) for length in (1, 3, 130)])
         assert judge.verdict(samples).within_margin >= 0.995
         check_decoding_stays_in_graphs(server, ranks=4)
