@@ -9,13 +9,13 @@ import pytest
 from filelock import FileLock
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+RECIPE = "demo_model", "initial_weights", "language", "training", "vocabulary"
 
 
 def training_sources_hash():
     digest = hashlib.sha256()
-    for source in sorted((REPOSITORY / "vllm_ascend_mtp" / "reference").rglob("*.py")):
-        if source.name != "judge.py":
-            digest.update(source.read_bytes())
+    for name in RECIPE:
+        digest.update((REPOSITORY / "vllm_ascend_mtp" / "reference" / f"{name}.py").read_bytes())
     return digest.hexdigest()[:12]
 
 
