@@ -1,0 +1,59 @@
+"""Writes rows at the given coordinates, which is how a cache of single keys is filled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import CppFunctionalizeAPI
+
+from vllm_ascend_mtp.simulator.operators.contract import FLOAT, INT32, INT64, Contract, undefined
+from vllm_ascend_mtp.simulator.operators.registry import operator
+
+_DATA = (*FLOAT, torch.bool, torch.int8, torch.int64)
+
+
+@operator("npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)")
+def scatter_nd_update_(check: Contract, self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    check.tensor("self", self, _DATA)
+    check.between("the rank of self", self.dim(), 1, 8)
+    check.tensor("indices", indices, INT32 + INT64)
+    check.between("the rank of indices", indices.dim(), 2, 8)
+    depth = indices.shape[-1]
+    check.between("the last size of indices", depth, 1, self.dim())
+    row_shape = self.shape[depth:]
+    check.tensor("updates", updates, (self.dtype,), (*indices.shape[:-1], *row_shape))
+    if check.shapes_only:
+        return self
+    coordinates = indices.reshape(-1, depth).long()
+    for size, column in zip(self.shape, coordinates.T.tolist(), strict=False):
+        check.indices("indices", column, 0, size - 1)
+    self.index_put_(coordinates.unbind(1), updates.reshape(len(coordinates), *row_shape))
+    # The page does not say which of several writes to one place wins.
+    places, writes = coordinates.unique(dim=0, return_counts=True)
+    if len(places) < len(coordinates) and self.dtype != torch.bool:
+        self.index_put_(places[writes > 1].unbind(1), undefined(self, ()))
+    return self
+
+
+@operator(
+    "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
+    forwards_to=scatter_nd_update_,
+)
+def scatter_nd_update(check: Contract, self: Tensor, **arguments: Any) -> Tensor:
+    return scatter_nd_update_(check, self.clone(), **arguments)
+
+
+def _functionalize(target: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """As in torch-npu, a traced graph holds the copying form and writes its result back."""
+    api = CppFunctionalizeAPI()
+    arguments = api.unwrap_tensors((target, indices, updates))
+    with api.redispatch_to_next():
+        updated = torch.ops.npu.npu_scatter_nd_update.default(*arguments)
+    api.replace(target, updated)
+    api.commit_update(target)
+    api.sync(target)
+    return target
+
+
+_library = torch.library.Library("npu", "IMPL")
+_library.impl("npu_scatter_nd_update_", _functionalize, "Functionalize")
