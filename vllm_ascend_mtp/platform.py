@@ -99,7 +99,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.refuse_quantization(quant)
+        support.check_quantization(quant)
 
     @classmethod
     def validate_request(cls, processed_inputs: object, params: object) -> None:

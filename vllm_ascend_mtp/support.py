@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 MAX_DRAFT_TOKENS = 15
+MTP_ARCHITECTURES = (
+    "DeepSeekMTPModel",
+    "DeepseekV32MTPModel",
+    "Glm4MoeMTPModel",
+    "Glm4MoeLiteMTPModel",
+)
 GQA_HEAD_SIZE = 128
 GQA_BLOCK_SIZES = (128, 256, 384, 512)
 MLA_SIZES = {
@@ -27,11 +33,13 @@ def refuse(cause: str, remedy: str) -> NoReturn:
     raise ValueError(f"vllm-ascend-mtp: {cause}. {remedy}.")
 
 
-def refuse_quantization(method: str) -> NoReturn:
+def check_quantization(method: str) -> None:
+    if method == "ascend":
+        return
     cause = f"the checkpoint is quantized as {method!r}, which is not supported"
     if "fp8" in method or "fp4" in method:
         cause += ": Ascend A2 and A3 have no FP8 or FP4 arithmetic"
-    refuse(cause, "Convert it to bf16, or serve its bf16 original")
+    refuse(cause, "Convert it to bf16 or to ModelSlim's W8A8, or serve its bf16 original")
 
 
 def check(config: VllmConfig) -> None:
@@ -122,7 +130,10 @@ def _check_model(model: ModelConfig) -> None:
 
     for in_use, feature in (
         (model.runner_type != "generate", "a pooling task"),
-        (model.is_multimodal_model, "inputs other than text"),
+        (
+            model.is_multimodal_model and model.architecture != "InternVLChatModel",
+            "inputs other than text, without being an InternVL",
+        ),
         (model.is_encoder_decoder, "an encoder"),
         (model.is_hybrid or model.is_attention_free, "recurrent layers"),
         (hasattr(model.hf_text_config, "index_topk"), "sparse attention"),
@@ -169,8 +180,13 @@ def _check_speculation(config: VllmConfig) -> None:
         )
     if not _has_mtp_layer(spec.draft_model_config):
         refuse_missing_mtp_layer()
-    if spec.use_multi_module_mtp():
+    if spec.draft_model_config.hf_config.num_nextn_predict_layers > 1:
         refuse_model("several MTP layers")
+    if spec.draft_model_config.architecture not in MTP_ARCHITECTURES:
+        refuse(
+            f"the MTP layer is a {spec.draft_model_config.architecture}, which is not supported",
+            "Serve a DeepSeek or a GLM, or remove --speculative-config",
+        )
     dcp = config.parallel_config.decode_context_parallel_size
     for key, in_use in {
         "draft_sample_method": spec.draft_sample_method != "greedy",

@@ -20,6 +20,7 @@ from vllm_ascend_mtp.decoding.buffers import StepBuffers
 from vllm_ascend_mtp.decoding.extras import SamplingExtras
 from vllm_ascend_mtp.decoding.forward import RowsForward
 from vllm_ascend_mtp.decoding.verify import Verifier
+from vllm_ascend_mtp.drafting.common import Drafter
 from vllm_ascend_mtp.drafting.mtp import MtpDrafter
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import CapturedGraph, Graphs
@@ -72,10 +73,11 @@ class DecodeStep:
         )
         self._forward = RowsForward(runner.vllm_config, device_lengths=torchair.enabled)
         self._verifier = Verifier(runner, self._forward)
-        self._drafter = None
+        self._drafter: Drafter | None = None
         self._eager_drafter = False
-        if (draft_model := runner.get_draft_model()) is not None:
-            self._drafter = MtpDrafter(draft_model, self._forward, self._states.draft_tokens)
+        if (speculator := runner.speculator) is not None:
+            make = getattr(speculator, "make_drafter", partial(MtpDrafter, speculator.model))
+            self._drafter = make(self._forward, self._states.draft_tokens)
             self._eager_drafter = bool(runner.speculative_config.enforce_eager)
         self._read_back: dict[str, int] = {}
         self._starts = np.zeros(0, dtype=np.int64)
