@@ -1,8 +1,9 @@
-"""The plugin's own settings, given in `--additional-config`."""
+"""The plugin's own settings, given in `--additional-config` or the environment."""
 
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 Lengths = Literal["bounded", "exact"]
 
+AREA_TILING = "MAX_PATCHES_WITH_RESIZE"
 _FLAG = "--additional-config"
 _TORCHAIR = f'{_FLAG}: "torchair_graph_config"'
 
@@ -65,6 +67,13 @@ class Settings:
                 "forbids them. Remove one of the two."
             )
         return replace(cls(**given), torchair_graph_config=torchair)
+
+
+def tiles_by_area() -> bool:
+    value = os.environ.get(AREA_TILING, "").strip().lower()
+    if value not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"{AREA_TILING} is {value!r}. Set it to true or false, or unset it.")
+    return value in ("1", "true")
 
 
 def _known(settings: type, given: object, where: str, example: str) -> dict[str, Any]:
