@@ -87,6 +87,17 @@ def check_replay(group):
     assert dispatched[3].tolist() == [2, 2, 4]
 
 
+def check_quantized(group):
+    x, ids = rand(2, HIDDEN), int32([[0, 3], [4, 1]])
+    dispatched = operator(DISPATCH)(*moved([x, ids], "npu"), **group, quant_mode=2)
+    rows, scales = moved(dispatched[:2], "cpu")
+    arrived = x[[0, 0, 1, 1]].float()
+    assert rows.dtype == torch.int8
+    torch.testing.assert_close(scales[:4], arrived.abs().amax(1) / 127)
+    assert (rows[:4] - arrived / scales[:4, None]).abs().max() <= 0.5001
+    assert scales[4:].isnan().all()
+
+
 def check_refusals(group):
     rank = group["ep_rank_id"]
     legal = group | {"x": zeros(2, HIDDEN), "expert_ids": int32([[0, 1], [5, 1]])}
@@ -122,6 +133,7 @@ def run_rank(rank, store_path):
     check_round_trip(group, (3, 3), mask=torch.tensor([True, True, False]))
     check_round_trip(group, (3, 3), mask=torch.tensor([[0, 0], [1, 0], [1, 1]]).bool())
     check_replay(group)
+    check_quantized(group)
     check_refusals(group)
     dist.destroy_process_group()
 
@@ -169,7 +181,7 @@ def use_chip(monkeypatch):
         (A2, sized(x_active_mask=int32([1, 1])), "x_active_mask must have dtype"),
         (A2, sized(expert_scales=zeros(2, 2)), "expert_scales must have dtype"),
         (A2, sized(expert_token_nums_type=2), "expert_token_nums_type must be one of"),
-        (A2, sized(quant_mode=2), "quant_mode is not simulated"),
+        (A2, sized(quant_mode=1), "quant_mode must be one of"),
         (A2, sized(comm_alg="fullmesh_v1"), "comm_alg on A2"),
         (A2, sized(comm_alg="hierarchy"), "ep_world_size for hierarchy"),
         (A2, sized(**HIERARCHY) | {"expert_scales": None}, "needs expert_scales"),

@@ -125,7 +125,7 @@ RULES = {
     "npu_grouped_matmul": [
         ({"x": [zeros(2, 8)] * 2}, "len(x)=2 is not simulated"),
         ({"group_type": None}, "group_type=None is not simulated"),
-        ({"scale": [zeros(2, 6)]}, "scale is not simulated"),
+        ({"scale": [zeros(2, 6)]}, "only int8 inputs take scales"),
         ({"split_item": 0}, "split_item must be one of"),
         ({"group_list_type": 2}, "group_list_type must be one of"),
         ({"output_dtype": FP16}, "output_dtype must be one of"),
@@ -171,7 +171,7 @@ RULES = {
         ({"active_expert_range": torch.tensor([0, 2])}, "must be a host list"),
         ({"active_num": 3}, "active_num=3 is not simulated"),
         ({"scale": zeros(2)}, "scale must have dtype"),
-        ({"quant_mode": 1}, "quant_mode is not simulated"),
+        ({"quant_mode": 0}, "quant_mode=0 is not simulated"),
         ({"expert_tokens_num_type": 2}, "expert_tokens_num_type=2 is not simulated"),
         ({"row_idx_type": 2}, "row_idx_type must be one of"),
     ],

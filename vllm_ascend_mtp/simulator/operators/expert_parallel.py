@@ -10,10 +10,12 @@ from torch import Tensor
 from vllm_ascend_mtp.simulator.hccl import Communicator, find_communicator
 from vllm_ascend_mtp.simulator.operators.contract import FP32, HALF, INT32, Contract, undefined
 from vllm_ascend_mtp.simulator.operators.expert_parallel_contract import ExpertExchange
+from vllm_ascend_mtp.simulator.operators.quantization import quantize_rows
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 _NO_EXPERT = -1
 _ASSIST_WIDTH = 128
+_ROWS_TO_INT8 = 2
 
 _own_exchanges: "weakref.WeakKeyDictionary[Communicator, int]" = weakref.WeakKeyDictionary()
 
@@ -33,6 +35,7 @@ def dispatch(
     check: Contract,
     x: Tensor,
     expert_scales: Tensor | None,
+    quant_mode: int,
     expert_token_nums_type: int,
     **arguments: Any,
 ) -> tuple[Tensor, ...]:
@@ -40,6 +43,7 @@ def dispatch(
     check.tensor("x", x, HALF, (None, None))
     call = ExpertExchange(check, hidden=x.shape[1], **arguments)
     check.tensor("x", x, HALF, (call.tokens, None))
+    check.one_of("quant_mode", quant_mode, (0, _ROWS_TO_INT8))
     check.one_of("expert_token_nums_type", expert_token_nums_type, (0, 1))
     ranks, experts = call.ep_world_size, call.moe_expert_num
     counts_size, scales_size = experts, 0
@@ -50,20 +54,24 @@ def dispatch(
         check.tensor("expert_scales", expert_scales, FP32, call.expert_ids.shape)
         counts_size += 2 * call.most_tokens * ranks * call.choices * (ranks // 8)
         scales_size = call.capacity
-    rows = undefined(x, (call.capacity, call.hidden))
+    rows = undefined(x, (call.capacity, call.hidden), torch.int8 if quant_mode else None)
+    dynamic_scales = undefined(x, (call.capacity,), torch.float32)
     assist = undefined(x, (call.capacity * _ASSIST_WIDTH,), torch.int32)
     per_expert = undefined(x, (call.local_experts,), torch.int64)
     received = undefined(x, (counts_size,), torch.int32)
 
     if not check.shapes_only:
         routing = _routing(call)
-        all_tokens, all_routing = _share_tokens(call, x, routing)
+        all_tokens, all_routing = _share_tokens(call, x, routing, rows.dtype)
         local_ids = all_routing - call.ep_rank_id * call.local_experts
         pairs = ((local_ids >= 0) & (local_ids < call.local_experts)).nonzero().view(-1)
         local_ids, order = local_ids[pairs].sort(stable=True)
         tokens = pairs[order] // call.choices
         sources = tokens // call.most_tokens
-        rows[: len(tokens)] = all_tokens[tokens]
+        if quant_mode:
+            rows[: len(tokens)], dynamic_scales[: len(tokens)] = quantize_rows(all_tokens[tokens])
+        else:
+            rows[: len(tokens)] = all_tokens[tokens]
         assist[: len(tokens)] = sources
         assist[call.capacity :][: len(routing)] = routing
         counts = (local_ids * ranks + sources).bincount(minlength=experts)
@@ -71,7 +79,6 @@ def dispatch(
         counts = counts.view(call.local_experts, ranks).sum(1)
         per_expert.copy_(counts if expert_token_nums_type == 1 else counts.cumsum(0))
 
-    dynamic_scales = undefined(x, (call.capacity,), torch.float32)
     tp_received = undefined(x, (0,), torch.int32)
     row_scales = undefined(x, (scales_size,), torch.float32)
     return rows, dynamic_scales, assist, per_expert, received, tp_received, row_scales
@@ -171,13 +178,15 @@ def _routing(call: ExpertExchange) -> Tensor:
     return ids.masked_fill(~mask, _NO_EXPERT).reshape(-1)
 
 
-def _share_tokens(call: ExpertExchange, x: Tensor, routing: Tensor) -> tuple[Tensor, Tensor]:
+def _share_tokens(
+    call: ExpertExchange, x: Tensor, routing: Tensor, sent_as: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Every rank's tokens and routing, each padded to the most tokens. One message carries both."""
     message = x.new_full((call.most_tokens, call.hidden + call.choices), -1, dtype=torch.int16)
     message[: call.tokens, : call.hidden] = x.view(torch.int16)
     message[: call.tokens, call.hidden :] = routing.view(call.tokens, call.choices)
     messages = message.new_empty((call.ep_world_size, *message.shape))
-    _exchange(call, x.dtype, [message] * call.ep_world_size, messages.unbind())
+    _exchange(call, sent_as, [message] * call.ep_world_size, messages.unbind())
     tokens, ids = messages.flatten(0, 1).split_with_sizes((call.hidden, call.choices), 1)
     return tokens.view(x.dtype), ids.long().flatten()
 

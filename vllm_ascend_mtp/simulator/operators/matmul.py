@@ -1,16 +1,35 @@
-"""Batched and grouped matrix products."""
+"""Batched, grouped and int8 matrix products."""
 
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.contract import FLOAT, INT64, Contract, undefined
+from vllm_ascend_mtp.simulator.operators.contract import (
+    FLOAT,
+    FP32,
+    INT32,
+    INT64,
+    Contract,
+    undefined,
+)
+from vllm_ascend_mtp.simulator.operators.formats import allow_nz, require_nd
+from vllm_ascend_mtp.simulator.operators.quantization import INT8, SCALAR_TYPES
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 _MAX_AXIS = 65535
-# A dtype passed for an `int?` argument arrives as its c10::ScalarType number.
-_SCALAR_TYPES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
+# This many products of two int8 values sum to at most 2**24, which fp32 holds exactly.
+_EXACT_DEPTH = 1024
+_INT8_OUTPUTS = {
+    SCALAR_TYPES[dtype]: dtype for dtype in (torch.int32, torch.float16, torch.bfloat16)
+}
+
+
+def int8_product(x: Tensor, weight: Tensor) -> Tensor:
+    """The exact int32 product of two int8 matrices."""
+    parts = zip(x.split(_EXACT_DEPTH, 1), weight.split(_EXACT_DEPTH), strict=True)
+    first, *rest = (torch.mm(left.float(), right.float()).int() for left, right in parts)
+    return sum(rest, first)
 
 
 @operator(
@@ -34,6 +53,7 @@ def transpose_batchmatmul(
     x = input.transpose(0, 1) if transposed else input
     batch, rows, depth = x.shape
     check.tensor("weight", weight, (x.dtype,), (batch, depth, None))
+    require_nd(check, "weight", weight)
     width = weight.shape[2]
     check.between("the batch", batch, 1, _MAX_AXIS)
     for name, size in (("K", depth), ("N", width)):
@@ -45,6 +65,69 @@ def transpose_batchmatmul(
     if check.shapes_only:
         return out
     return out.copy_(torch.bmm(x.float(), weight.float()).transpose(0, 1))
+
+
+@operator(
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None,"
+    " Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None,"
+    " int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None,"
+    " int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor"
+)
+def quant_matmul(
+    check: Contract,
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+    output_dtype: int,
+) -> Tensor:
+    check.simulated("output_dtype", output_dtype, _INT8_OUTPUTS)
+    dtype = _INT8_OUTPUTS[output_dtype]
+    check.tensor("x1", x1, INT8, (None, None), nonempty=True)
+    rows, depth = x1.shape
+    check.tensor("x2", x2, INT8, (depth, None), nonempty=True)
+    require_nd(check, "x1", x1)
+    allow_nz(check, "x2", x2)
+    width = x2.shape[1]
+    check.between("K", depth, 1, _MAX_AXIS)
+    check.between("N", width, 1, _MAX_AXIS)
+    scale_types, bias_types = _quant_matmul_types(dtype, pertoken_scale is not None)
+    check.tensor("scale", scale, scale_types, (None,))
+    check.one_of("the length of scale", scale.shape[0], (1, width))
+    if pertoken_scale is not None:
+        check.require(dtype != torch.int32, "an int32 output takes no pertoken_scale")
+        check.tensor("pertoken_scale", pertoken_scale, FP32, (rows,))
+    if bias is not None:
+        check.tensor("bias", bias, bias_types, (width,))
+    out = x1.new_empty((rows, width), dtype=dtype)
+    if check.shapes_only:
+        return out
+
+    product = int8_product(x1, x2)
+    if bias is not None and bias.dtype == torch.int32:
+        product += bias
+    if dtype == torch.int32:
+        return product
+    # An int64 scale holds the bits of an fp32 one in its low half.
+    factors = scale.int().view(torch.float32) if scale.dtype == torch.int64 else scale.float()
+    scaled = product * factors
+    if pertoken_scale is not None:
+        scaled *= pertoken_scale.unsqueeze(1)
+    if bias is not None and bias.is_floating_point():
+        scaled += bias
+    return out.copy_(scaled)
+
+
+def _quant_matmul_types(
+    output: torch.dtype, per_token: bool
+) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...]]:
+    """What the scale and the bias may be."""
+    wide = (torch.float32, torch.bfloat16)
+    if output == torch.float16:
+        # Without per-token scales an eager call also takes fp32, but a GE graph does not.
+        return (FP32, (*INT32, *wide)) if per_token else (INT64, INT32)
+    return wide, INT32 if output == torch.int32 else (*INT32, *wide)
 
 
 @operator(
@@ -60,6 +143,8 @@ def grouped_matmul(
     check: Contract,
     x: list[Tensor],
     weight: list[Tensor],
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
     group_list: Tensor | None,
     split_item: int | None,
     group_type: int | None,
@@ -72,15 +157,16 @@ def grouped_matmul(
     check.one_of("split_item", split_item, (2, 3))
     check.one_of("group_list_type", group_list_type, (0, 1))
     (rows,), (experts,) = x, weight
-    check.tensor("x", rows, FLOAT, (None, None), contiguous=True)
+    check.tensor("x", rows, (*FLOAT, *INT8), (None, None), contiguous=True)
     check.tensor("weight", experts, (rows.dtype,), (None, rows.shape[1], None))
     check.require(
         experts.is_contiguous() or experts.mT.is_contiguous(),
         "weight must be contiguous or a transposed view, got strides {}",
         experts.stride(),
     )
-    check.one_of("output_dtype", output_dtype, (None, _SCALAR_TYPES[rows.dtype]))
+    allow_nz(check, "weight", experts)
     groups, depth, width = experts.shape
+    dtype = _grouped_output_dtype(check, rows, experts, scale, per_token_scale, output_dtype)
     check.between("the number of groups", groups, 2 if group_list_type == 1 else 1, 1024)
     check.between("K", depth, 1, _MAX_AXIS)
     check.between("N", width, 1, _MAX_AXIS)
@@ -89,7 +175,7 @@ def grouped_matmul(
     check.tensor("group_list", group_list, INT64, (groups,))
     shape = (rows.shape[0], width)
     if check.shapes_only:
-        return [rows.new_empty(shape)]
+        return [rows.new_empty(shape, dtype=dtype)]
 
     listed = group_list.tolist()
     stops = list(accumulate(listed)) if group_list_type == 1 else listed
@@ -103,9 +189,44 @@ def grouped_matmul(
     sizes = [stop - start for start, stop in zip([0, *stops], stops, strict=False)]
     check.require(min(sizes) >= 0, "group_list must give no group a negative size, got {}", listed)
     sizes.append(len(rows) - stops[-1])
-    out = undefined(rows, shape, torch.float32)
-    inputs, outputs = rows.float().split_with_sizes(sizes), out.split_with_sizes(sizes)
-    for group in range(groups):
-        if sizes[group]:
+    out = undefined(rows, shape, torch.int32 if dtype == torch.int32 else torch.float32)
+    quantized = rows.dtype == torch.int8
+    inputs = (rows if quantized else rows.float()).split_with_sizes(sizes)
+    outputs = out.split_with_sizes(sizes)
+    for group in filter(sizes.__getitem__, range(groups)):
+        if not quantized:
             torch.mm(inputs[group], experts[group].float(), out=outputs[group])
-    return [out.to(rows.dtype)]
+            continue
+        outputs[group].copy_(int8_product(inputs[group], experts[group]))
+        if scale:
+            outputs[group].mul_(scale[0][group])
+    if per_token_scale:
+        out *= per_token_scale[0].unsqueeze(1)
+    return [out.to(dtype)]
+
+
+def _grouped_output_dtype(
+    check: Contract,
+    rows: Tensor,
+    experts: Tensor,
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
+    output_dtype: int | None,
+) -> torch.dtype:
+    """Checks the scales too, since they go with it."""
+    if rows.dtype != torch.int8:
+        check.one_of("output_dtype", output_dtype, (None, SCALAR_TYPES[rows.dtype]))
+        check.require(not scale and not per_token_scale, "only int8 inputs take scales")
+        return rows.dtype
+    check.simulated("output_dtype of int8 inputs", output_dtype, _INT8_OUTPUTS)
+    dtype = _INT8_OUTPUTS[output_dtype or 0]
+    if dtype == torch.int32:
+        check.require(not scale and not per_token_scale, "an int32 output takes no scales")
+        return dtype
+    if not scale or len(scale) > 1 or len(per_token_scale or ()) > 1:
+        raise check.error("a float output needs one scale, and at most one per_token_scale")
+    scale_type = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+    check.tensor("scale", scale[0], (scale_type,), experts.shape[::2])
+    if per_token_scale:
+        check.tensor("per_token_scale", per_token_scale[0], FP32, rows.shape[:1])
+    return dtype

@@ -11,10 +11,12 @@ from vllm_ascend_mtp.simulator.operators.contract import (
     align,
     undefined,
 )
+from vllm_ascend_mtp.simulator.operators.quantization import INT8, quantize_rows
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 NO_ROW = -1
 _SIGMOID = 1
+_AS_IS, _ROWS_TO_INT8 = -1, 1
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -97,10 +99,14 @@ def moe_init_routing_v2(
     expert_num: int,
     expert_tokens_num_type: int,
     expert_tokens_num_flag: bool,
+    quant_mode: int,
     active_expert_range: list[int],
     row_idx_type: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    check.tensor("x", x, FLOAT, (None, None))
+    check.simulated("quant_mode", quant_mode, (_AS_IS, _ROWS_TO_INT8))
+    quantizes = quant_mode == _ROWS_TO_INT8
+    check.require(not (quantizes and scale is not None), "a smoothing scale is not simulated")
+    check.tensor("x", x, FLOAT if quantizes else (*FLOAT, *INT8), (None, None))
     tokens, hidden = x.shape
     check.tensor("expert_idx", expert_idx, INT32, (tokens, None))
     choices = expert_idx.shape[1]
@@ -124,7 +130,7 @@ def moe_init_routing_v2(
         bounds,
     )
     low, high = bounds
-    rows = undefined(x, (pairs, hidden))
+    rows = undefined(x, (pairs, hidden), torch.int8 if quantizes else None)
     row_index = undefined(expert_idx, (pairs,))
     counts = undefined(x, (high - low,) if expert_tokens_num_flag else (), torch.int64)
     row_scales = undefined(x, (pairs,), torch.float32)
@@ -138,6 +144,8 @@ def moe_init_routing_v2(
     order = ids.argsort(stable=True)[sum(sizes[:low]) : sum(sizes[:high])]
     kept = len(order)
     sources = order // choices
+    if quantizes:
+        x, scale = quantize_rows(x)
     torch.index_select(x, 0, sources, out=rows[:kept])
     if scale is not None:
         row_scales[:kept] = scale[sources]
