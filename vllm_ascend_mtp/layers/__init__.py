@@ -9,6 +9,7 @@ def register() -> None:
     from vllm_ascend_mtp.layers.moe import AscendMoERunner
     from vllm_ascend_mtp.layers.norm import AscendRMSNorm
     from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
+    from vllm_ascend_mtp.vision.attention import AscendTowerAttention
 
     for layer in (
         AscendLatentAttention,
@@ -16,6 +17,7 @@ def register() -> None:
         AscendRMSNorm,
         AscendRotaryEmbedding,
         AscendSiluAndMul,
+        AscendTowerAttention,
     ):
         (stock,) = layer.__bases__
         if stock.__name__ not in op_registry_oot:
