@@ -119,6 +119,8 @@ class AscendPlatform(Platform):
 
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
+        if vllm_config.model_config and support.is_sparse(vllm_config.model_config):
+            vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
         support.check(vllm_config)
         Settings.of(vllm_config)
 

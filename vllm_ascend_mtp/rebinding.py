@@ -4,6 +4,7 @@ import pkgutil
 from typing import Any
 
 import torch_npu
+from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
@@ -21,6 +22,10 @@ REBINDINGS: dict[str, object] = {
     "vllm.v1.worker.gpu.model_runner.BlockTables": TensorBlockTables,
     # vLLM hides this from Dynamo in an operator, which torchair cannot convert.
     "vllm.model_executor.models.deepseek_v2.sequence_parallel_chunk": sequence_parallel_chunk_impl,
+    # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.
+    "vllm.model_executor.models.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward": (
+        Glm4MoeMultiTokenPredictorLayer.forward
+    ),
 }
 
 

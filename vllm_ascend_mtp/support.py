@@ -21,16 +21,25 @@ MTP_ARCHITECTURES = (
 )
 GQA_HEAD_SIZE = 128
 GQA_BLOCK_SIZES = (128, 256, 384, 512)
-MLA_SIZES = {
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
+MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+# `qk_nope_head_dim` and `v_head_dim`: DeepSeek's, and GLM's.
+_MLA_HEAD_SIZES = (128, 128), (192, 256)
+_INDEXER_LIMITS = {
+    "index_head_dim": ((128,), "128"),
+    "index_n_heads": (range(1, 65), "at most 64"),
+    "index_topk": (
+        (*range(1, 2049), *range(3072, 8193, 1024)),
+        "at most 2048, or a multiple of 1024 up to 8192",
+    ),
 }
 
 
 def refuse(cause: str, remedy: str) -> NoReturn:
     raise ValueError(f"vllm-ascend-mtp: {cause}. {remedy}.")
+
+
+def is_sparse(model: ModelConfig) -> bool:
+    return hasattr(model.hf_text_config, "index_topk")
 
 
 def check_quantization(method: str) -> None:
@@ -136,7 +145,6 @@ def _check_model(model: ModelConfig) -> None:
         ),
         (model.is_encoder_decoder, "an encoder"),
         (model.is_hybrid or model.is_attention_free, "recurrent layers"),
-        (hasattr(model.hf_text_config, "index_topk"), "sparse attention"),
     ):
         if in_use:
             refuse_model(feature)
@@ -145,12 +153,24 @@ def _check_model(model: ModelConfig) -> None:
     if model.use_mla:
         if model.dtype != torch.bfloat16:
             refuse("MLA's prefill operator takes bf16 only", "Pass --dtype bfloat16")
-        for name, size in MLA_SIZES.items():
-            if (found := getattr(model.hf_text_config, name)) != size:
-                refuse(
-                    f"the MLA operators need {name} = {size}, and this model has {found}",
-                    "Serve a model with DeepSeek-V3's head sizes",
-                )
+        _check_latent_sizes(model)
+
+
+def _check_latent_sizes(model: ModelConfig) -> None:
+    text = model.hf_text_config
+    limits = {name: ((size,), str(size)) for name, size in MLA_SIZES.items()}
+    for name, (legal, rule) in (limits | (_INDEXER_LIMITS if is_sparse(model) else {})).items():
+        if (found := getattr(text, name, None)) not in legal:
+            refuse(
+                f"the MLA operators need {name} = {rule}, and this model has {found}",
+                "Serve a model with DeepSeek's or GLM's sizes",
+            )
+    if (heads := (text.qk_nope_head_dim, text.v_head_dim)) not in _MLA_HEAD_SIZES:
+        refuse(
+            f"the MLA operators need qk_nope_head_dim and v_head_dim to be one of "
+            f"{_MLA_HEAD_SIZES}, and this model has {heads}",
+            "Serve a model with DeepSeek's or GLM's sizes",
+        )
 
 
 def _check_block_size(config: VllmConfig) -> None:
@@ -223,6 +243,12 @@ def _check_layout(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
     if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
         refuse("PCP needs a model with MLA", "Remove --prefill-context-parallel-size")
+    both = min(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1
+    if both and is_sparse(model):
+        refuse(
+            "sparse attention needs a DCP group's ranks to hold the same queries, and PCP's do not",
+            "Use either --prefill-context-parallel-size or --decode-context-parallel-size",
+        )
     interleave, block_size = parallel.cp_kv_cache_interleave_size, config.cache_config.block_size
     if parallel.decode_context_parallel_size > 1 and block_size % interleave:
         refuse(

@@ -10,12 +10,7 @@ from vllm_ascend_mtp.worker import warmup
 
 
 def draft_positions_stand_still():
-    run_pass = MtpDrafter._pass
-
-    def faulty(self, step, rows, next_tokens, positions, hidden_states):
-        return run_pass(self, step, rows, next_tokens, positions - step, hidden_states)
-
-    MtpDrafter._pass = faulty
+    MtpDrafter._positions = lambda drafter, accepted, step: accepted
 
 
 def cache_slots_swap_with_their_neighbours():

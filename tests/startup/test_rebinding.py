@@ -12,6 +12,12 @@ from vllm_ascend_mtp.rebinding import REBINDINGS
 def test_vllm_still_calls_each_name_that_is_rebound(name):
     owner, _, attribute = name.rpartition(".")
     assert callable(getattr(pkgutil.resolve_name(owner), attribute))
+    if attribute == "forward":  # torch calls it, with the arguments of the one that it replaces.
+        stock = ast.parse(inspect.getsource(pkgutil.resolve_name(owner))).body[0].body
+        (method,) = (node for node in stock if getattr(node, "name", None) == "forward")
+        names = [argument.arg for argument in method.args.args]
+        assert names == list(inspect.signature(REBINDINGS[name]).parameters)
+        return
     if owner == "torch.cuda":
         callers, spelling = [model_runner, structured_outputs], name
     else:

@@ -17,7 +17,13 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend_mtp.attention import context
-from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PagedRows, PrefillRows
+from vllm_ascend_mtp.attention.plan import (
+    AttentionPlan,
+    ContextChunk,
+    PagedRows,
+    PrefillRows,
+    SparseRows,
+)
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.graphs.acl import HostLengths
@@ -62,9 +68,13 @@ class PlanBuilder(AttentionMetadataBuilder[AttentionPlan]):
         batch = common_attn_metadata
         ends = batch.query_start_loc_cpu.numpy().astype(np.int64)
         counts = np.diff(ends)
-        starts = batch.seq_lens_cpu_upper_bound.numpy() - counts
         # The drafter's later passes carry no request indices, and run whole on every PCP rank.
         split = self._uses_pcp and batch.req_idx is not None
+        if self.visibility.sparse:
+            return AttentionPlan(
+                batch.slot_mapping, sparse=self._sparse(batch, counts), split=split
+            )
+        starts = batch.seq_lens_cpu_upper_bound.numpy() - counts
         halved = np.zeros(len(counts), dtype=bool)
         if split:
             same_request = np.diff(batch.req_idx) == 0
@@ -74,7 +84,7 @@ class PlanBuilder(AttentionMetadataBuilder[AttentionPlan]):
         if is_long[:short].any():
             raise RuntimeError("vLLM no longer puts a batch's short requests first.")
 
-        plan = AttentionPlan(batch.slot_mapping, None, split=split)
+        plan = AttentionPlan(batch.slot_mapping, split=split)
         if short:
             plan.paged = self._paged(batch, starts[:short], counts[:short], ends[:short])
         if short < len(counts):
@@ -118,6 +128,18 @@ class PlanBuilder(AttentionMetadataBuilder[AttentionPlan]):
             rows.pad = self._index((first_tokens[:, None] + np.minimum(columns, last)).ravel())
             rows.unpad = self._index(np.flatnonzero(columns <= last))
         return rows
+
+    def _sparse(self, batch: CommonAttentionMetadata, counts: np.ndarray) -> SparseRows:
+        owners = None
+        if self.visibility.shard.size > 1:
+            owners = self._index(np.repeat(np.arange(len(counts)), counts))
+        return SparseRows(
+            int(counts.sum()),
+            batch.block_table_tensor[: len(counts)].contiguous(),
+            batch.query_start_loc[1 : len(counts) + 1],
+            batch.seq_lens[: len(counts)],
+            owners,
+        )
 
     def _upload(self, chunk: context.Chunk, block_table: torch.Tensor) -> ContextChunk:
         return ContextChunk(

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 import torch_npu
 
 FULL_MASK = 0
@@ -40,6 +41,13 @@ def each(parts: Parts, change: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
     """`change` applied to those of the parts that are present."""
     changed: list[Any] = [None if part is None else change(part) for part in parts]
     return type(parts)(*changed)
+
+
+def pad_heads(queries: Queries) -> Queries:
+    """Absorbed MLA takes only a power of two."""
+    heads = queries.query.shape[-2]
+    missing = (1 << (heads - 1).bit_length()) - heads
+    return each(queries, lambda part: F.pad(part, (0, 0, 0, missing))) if missing else queries
 
 
 @cache

@@ -12,11 +12,12 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.attention.fused import Keys, Queries, join
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer, LatentBackend, RopeBackend
+from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer, CompanionBackend, LatentBackend
 from vllm_ascend_mtp.attention.paged import attend_paged
-from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows
+from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
+from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.support import refuse_model
 
 _MAX_TRANSPOSED_ROW = 65535
@@ -37,6 +38,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         cache_config: object = None,
         quant_config: object = None,
         prefix: str = "",
+        skip_topk: bool = False,
         **_: Any,
     ) -> None:
         # The parent's constructor would build vLLM's own attention layer and its single cache.
@@ -51,8 +53,15 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.value_width = v_head_dim
         self.q_lora_rank = q_lora_rank
         self.latent_cache = CacheLayer(f"{prefix}.attn", kv_lora_rank, LatentBackend)
-        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim, RopeBackend)
-        self._context_workspace = context_workspace(get_current_vllm_config())
+        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim, CompanionBackend)
+        config = get_current_vllm_config()
+        self._context_workspace = context_workspace(config)
+        self._sparse = None
+        if mla_modules.is_sparse:
+            self._sparse = SparseAttention(config, mla_modules, prefix)
+        # vLLM's speculator sets these two, for its later draft passes to reuse the first's choice.
+        self.skip_topk = skip_topk
+        self.topk_indices_buffer = mla_modules.topk_indices_buffer
 
     def process_weights_after_loading(self) -> None:
         """Split the up-projection by head, for absorbed attention."""
@@ -66,35 +75,44 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         hidden_states: torch.Tensor,
         llama_4_scaling: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        query, compressed = self._project(hidden_states)
-        if llama_4_scaling is not None:
-            query = (query * llama_4_scaling).to(query.dtype)
         plans = get_forward_context().attn_metadata
         if plans is None:
-            reserve_workspace(query, self._context_workspace, query.shape[-1] + self.value_width)
-            out = query.new_zeros(len(query), self.num_heads, self.value_width)
+            out = self._profile(hidden_states)
         else:
-            out = self._attend(query, compressed, positions, plans[self.latent_cache.layer_name])
+            plan = plans[self.latent_cache.layer_name]
+            out = self._attend(hidden_states, positions, llama_4_scaling, plan)
         return self.parts.o_proj(out.flatten(1))[0]
 
-    def _project(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _profile(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        query = self._project(hidden_states)[0]
+        if self._sparse is None:
+            reserve_workspace(query, self._context_workspace, query.shape[-1] + self.value_width)
+        else:
+            self._sparse.reserve_workspace(query)
+        return query.new_zeros(len(query), self.num_heads, self.value_width)
+
+    def _project(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Queries by head, what the cache will be made of, and the latent behind the queries."""
         parts = self.parts
         if self.q_lora_rank is None:
-            query = parts.q_proj(hidden_states)[0]
+            query_latent, query = hidden_states, parts.q_proj(hidden_states)[0]
             compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
         else:
             both = parts.fused_qkv_a_proj(hidden_states)[0]
-            query = parts.q_b_proj(parts.q_a_layernorm(both[:, : self.q_lora_rank]))[0]
-            compressed = both[:, self.q_lora_rank :]
-        return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous()
+            query_latent = parts.q_a_layernorm(both[:, : self.q_lora_rank])
+            query, compressed = parts.q_b_proj(query_latent)[0], both[:, self.q_lora_rank :]
+        return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous(), query_latent
 
     def _attend(
         self,
-        query: torch.Tensor,
-        compressed: torch.Tensor,
+        hidden_states: torch.Tensor,
         positions: torch.Tensor,
+        query_scaling: torch.Tensor | None,
         plan: AttentionPlan,
     ) -> torch.Tensor:
+        query, compressed, query_latent = self._project(hidden_states)
+        if query_scaling is not None:
+            query = (query * query_scaling).to(query.dtype)
         tokens = len(query)
         cos, sin = self._rotation(positions, plan)
         mine = slice(0, tokens)
@@ -104,21 +122,45 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             compressed = pcp.all_gather(compressed, dim=0)
             mine = slice(pcp.rank_in_group * tokens, (pcp.rank_in_group + 1) * tokens)
         latent, rope = self._write_cache(compressed, cos, sin, plan.slots)
-        own = latent[mine], rope[mine]
+        own, cos, sin = (latent[mine], rope[mine]), cos[mine], sin[mine]
         query_rope = torch_npu.npu_interleave_rope(
-            query[:, :, None, self.nope_width :].contiguous(), cos[mine], sin[mine]
+            query[:, :, None, self.nope_width :].contiguous(), cos, sin
         )
         queries = Queries(query[..., : self.nope_width], query_rope.squeeze(2))
 
         outputs = []
-        if plan.paged is not None:
-            outputs.append(self._attend_absorbed(queries, own, plan.paged))
+        if plan.sparse is not None:
+            self._select(hidden_states, query_latent, positions, [cos, sin], plan)
+        if (rows := plan.sparse or plan.paged) is not None:
+            some = each(queries, lambda part: part[: rows.num_tokens])
+            absorbed = some._replace(query=_project_heads(some.query, self.key_up))
+            outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), rows))
         if plan.prefill is not None:
             cache = self.latent_cache.entries, self.rope_cache.entries
             outputs.append(
                 attend_prefill(queries, own, cache, self._expand, plan.prefill, self.scale)
             )
         return join(outputs, tokens)
+
+    def _select(
+        self,
+        hidden_states: torch.Tensor,
+        query_latent: torch.Tensor,
+        positions: torch.Tensor,
+        cos_sin: list[torch.Tensor],
+        plan: AttentionPlan,
+    ) -> None:
+        assert self._sparse is not None
+        assert plan.sparse is not None
+        rows = plan.sparse
+        if not (self.skip_topk or rows.keeps_selection):
+            rows.selection = self._sparse.select(
+                hidden_states, query_latent, positions, cos_sin, plan
+            )
+            if self._sparse.outlives_its_pass and not torch.compiler.is_compiling():
+                self.topk_indices_buffer = rows.selection
+        elif rows.selection is None:
+            rows.selection = self.topk_indices_buffer[: rows.num_tokens]
 
     def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> tuple[torch.Tensor, ...]:
         rope = self.parts.rotary_emb
@@ -147,16 +189,16 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         )
         return latent.squeeze(1), rope.squeeze(1)
 
-    def _attend_absorbed(self, queries: Queries, own: Entries, rows: PagedRows) -> torch.Tensor:
-        absorbed = _project_heads(queries.query[: rows.num_tokens], self.key_up)
+    def _attend_absorbed(
+        self, queries: Queries, own: Keys, rows: PagedRows | SparseRows
+    ) -> torch.Tensor:
         latents = self.latent_cache.entries
-        out = attend_paged(
-            queries._replace(query=absorbed),
-            Keys(latents, latents, self.rope_cache.entries),
-            Keys(own[0], own[0], own[1]),
-            rows,
-            self.scale,
-        )
+        cache = Keys(latents, latents, self.rope_cache.entries)
+        if isinstance(rows, PagedRows):
+            out = attend_paged(queries, cache, own, rows, self.scale)
+        else:
+            assert self._sparse is not None
+            out = self._sparse.attend(queries, cache, rows, self.scale)
         return _project_heads(out, self.value_up)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:

@@ -34,7 +34,9 @@ class LatentBackend(AscendBackend):
         return True
 
 
-class RopeBackend(LatentBackend):
+class CompanionBackend(LatentBackend):
+    """For the rope cache and an indexer's."""
+
     @staticmethod
     def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
         return _NoPlan
@@ -42,7 +44,7 @@ class RopeBackend(LatentBackend):
 
 class _NoPlan(PlanBuilder):
     def build(self, *args: Any, **kwargs: Any) -> Any:
-        """The latent cache's plan serves the rope cache too."""
+        """The latent cache's plan serves its companions too."""
 
 
 class CacheLayer(torch.nn.Module, AttentionLayerBase):

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch_npu
 from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
 from vllm.distributed.parallel_state import GroupCoordinator
@@ -20,6 +19,7 @@ from vllm_ascend_mtp.attention.fused import (
     Queries,
     each,
     merge,
+    pad_heads,
 )
 from vllm_ascend_mtp.attention.plan import PagedRows
 from vllm_ascend_mtp.graphs import acl, torchair
@@ -36,31 +36,31 @@ def attend_paged(
     The cache already holds the step's `own` keys.
     """
     queries = each(queries, rows.to_rows)
-    if rows.blind is not None:
-        out = _attend_shards(queries, cache, own, rows, scale)
-    else:
-        out = over_cache(queries, cache, rows, scale, with_lse=False).out
-    return rows.to_tokens(out)
+    if rows.blind is None:
+        return rows.to_tokens(over_cache(queries, cache, rows, scale, with_lse=False).out)
+    over_shard = partial(over_cache, cache=cache, rows=rows, scale=scale, with_lse=True)
+    parts = across_shards(queries, over_shard, rows.blind)
+    if rows.mask is None:
+        parts.append(over_own(queries, each(own, rows.to_rows), scale, **_causal(rows)))
+    return rows.to_tokens(merge(parts).out.to(queries.query.dtype))
 
 
-def _attend_shards(
-    queries: Queries, cache: Keys, own: Keys, rows: PagedRows, scale: float
-) -> torch.Tensor:
-    """Two collectives: all heads go to every shard, and each head's partial results come home."""
-    assert rows.blind is not None
+def across_shards(
+    queries: Queries, attend: Callable[[Queries], Partial], blind: torch.Tensor
+) -> list[Partial]:
+    """Two collectives: all heads go to every shard, and each head's partial results come home.
+
+    Queries are `[requests, width, heads, D]`, and `blind` marks those that see nothing here.
+    """
     dcp, head_group = get_dcp_group(), _head_group()
-    all_heads = queries if head_group is None else _gather_heads(queries, head_group)
-    out, lse = over_cache(all_heads, cache, rows, scale, with_lse=True)
+    out, lse = attend(queries if head_group is None else _gather_heads(queries, head_group))
 
-    blind = rows.blind[:, :, None, None]
+    blind = blind[:, :, None, None]
     packed = torch.cat([out.float().masked_fill(blind, 0), lse.masked_fill(blind, _EMPTY_LSE)], -1)
     by_owner = packed.unflatten(2, (-1, queries.query.shape[2])).movedim(2, 0)
     outgoing = by_owner.repeat(dcp.world_size // len(by_owner), 1, 1, 1, 1)
     incoming = dcp.device_communicator.all_to_all_single(outgoing)
-    parts = [Partial(part[..., :-1], part[..., -1:]) for part in incoming]
-    if rows.mask is None:
-        parts.append(_over_own(queries, own, rows, scale))
-    return merge(parts).out.to(queries.query.dtype)
+    return [Partial(part[..., :-1], part[..., -1:]) for part in incoming]
 
 
 def _head_group() -> GroupCoordinator | None:
@@ -112,15 +112,16 @@ def over_cache(
     )
 
 
-def _over_own(queries: Queries, own: Keys, rows: PagedRows, scale: float) -> Partial:
+def over_own(queries: Queries, keys: Keys, scale: float, **masking: Any) -> Partial:
+    """Each request's queries over `[requests, keys, KV heads, D]` keys of its own."""
     return _attend(
         torch_npu.npu_fused_infer_attention_score_v2,
         queries,
-        each(own, rows.to_rows),
-        num_key_value_heads=own.key.shape[1],
+        keys,
+        num_key_value_heads=keys.key.shape[2],
         softmax_scale=scale,
         return_softmax_lse=True,
-        **_causal(rows),
+        **masking,
     )
 
 
@@ -130,15 +131,13 @@ def _attend(
     keys: Keys,
     **options: Any,
 ) -> Partial:
-    heads = padded = queries.query.shape[2]
-    if queries.query_rope is not None:  # Absorbed MLA takes only a power of two.
-        padded = 1 << (heads - 1).bit_length()
-    if padded > heads:
-        queries = each(queries, lambda part: F.pad(part, (0, 0, 0, padded - heads)))
+    heads = queries.query.shape[2]
+    if queries.query_rope is not None:
+        queries = pad_heads(queries)
     out, lse = operator(
         **queries._asdict(),
         **keys._asdict(),
-        num_query_heads=padded,
+        num_query_heads=queries.query.shape[2],
         input_layout="BSND",
         **options,
     )

@@ -63,10 +63,27 @@ class PrefillRows:
 
 
 @dataclass
+class SparseRows:
+    """Requests with any number of queries, whose lengths only the device needs to know."""
+
+    num_tokens: int
+    block_table: torch.Tensor
+    query_ends: torch.Tensor
+    lengths: torch.Tensor
+    owners: torch.Tensor | None
+    """Under DCP, each token's request."""
+    selection: torch.Tensor | None = None
+    """`[tokens, 1, top k]` cache entries to attend to, then -1s, from the latest indexer."""
+    keeps_selection: bool = False
+    """An earlier draft pass made the selection, and no indexer runs."""
+
+
+@dataclass
 class AttentionPlan:
     slots: torch.Tensor
-    paged: PagedRows | None
+    paged: PagedRows | None = None
     prefill: PrefillRows | None = None
+    sparse: SparseRows | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slots` cover those of all ranks."""
     rotations: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = field(default_factory=dict)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch_npu
@@ -19,7 +20,10 @@ from vllm_ascend_mtp.attention.fused import (
     each,
     merge,
 )
+from vllm_ascend_mtp.attention.paged import over_own
 from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows
+
+_PACKED_HEAD_SIZE = 128
 
 Entries = tuple[torch.Tensor, torch.Tensor]
 """The two things that a layer caches for each token: K and V, or latent and rope."""
@@ -84,6 +88,8 @@ def _attend(
     scale: float,
     mode: int,
 ) -> Partial:
+    if queries.query_rope is not None and queries.query.shape[-1] != _PACKED_HEAD_SIZE:
+        return _attend_one_by_one(queries, keys, query_ends, key_ends, scale, mode)
     keys = each(keys, torch.Tensor.contiguous)
     return Partial(
         *torch_npu.npu_fused_infer_attention_score_v2(
@@ -100,3 +106,30 @@ def _attend(
             return_softmax_lse=True,
         )
     )
+
+
+def _attend_one_by_one(
+    queries: Queries,
+    keys: Keys,
+    query_ends: list[int],
+    key_ends: list[int],
+    scale: float,
+    mode: int,
+) -> Partial:
+    """GLM's heads of 256, rope included, which the operator takes only in a padded layout."""
+    assert queries.query_rope is not None
+    assert keys.key_rope is not None
+    query = torch.cat([queries.query, queries.query_rope], dim=-1)[None]
+    key, value = torch.cat([keys.key, keys.key_rope], dim=-1)[None], keys.value.contiguous()[None]
+    parts = []
+    for asking, asked in zip(_spans(query_ends), _spans(key_ends), strict=True):
+        masking = {}
+        if mode == CAUSAL and asking.stop - asking.start > 1:
+            masking = {"sparse_mode": CAUSAL, "atten_mask": causal_mask(key.device)}
+        own = Keys(key[:, asked], value[:, asked])
+        parts.append(over_own(Queries(query[:, asking]), own, scale, **masking))
+    return Partial(*(torch.cat(pieces, dim=1)[0] for pieces in zip(*parts, strict=True)))
+
+
+def _spans(ends: list[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *ends])]

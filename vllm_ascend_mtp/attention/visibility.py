@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_ascend_mtp.attention.fused import causal_mask
-from vllm_ascend_mtp.attention.plan import PagedRows
+from vllm_ascend_mtp.attention.plan import PagedRows, SparseRows
 from vllm_ascend_mtp.attention.shard import Integers, Shard
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
@@ -26,12 +26,14 @@ class Visibility:
         max_queries: int,
         exact: bool,
         device: torch.device,
+        sparse: bool = False,
     ) -> None:
         self.shard = shard
         self.block_size = block_size
         self.exact = exact
+        self.sparse = sparse
         self.table_width = -(-max_model_len // (block_size * shard.size))
-        entries = 0 if exact else self.table_width * block_size
+        entries = 0 if exact or sparse else self.table_width * block_size
         self._held = shard.position(torch.arange(entries, dtype=torch.int32, device=device))
         self._mask = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
         self._causal = causal_mask(device)
@@ -67,6 +69,18 @@ class Visibility:
         table = block_table[:, : self.table_width].contiguous()
         blind = positions < first_held if sharded else None
         return PagedRows(width, table, lengths, mask, blind, self._causal)
+
+    def sparse_rows(self, positions: torch.Tensor, block_table: torch.Tensor) -> SparseRows:
+        """The sparse operators take lengths from the device, and need no mask."""
+        requests, width = positions.shape
+        tokens = torch.arange(requests * width, dtype=torch.int32, device=positions.device)
+        return SparseRows(
+            requests * width,
+            F.pad(block_table, (0, 1)),
+            tokens[width - 1 :: width] + 1,
+            positions[:, 0].int() + width,
+            tokens // width if self.shard.size > 1 else None,
+        )
 
     def _exact_lengths(self, starts: Integers, width: int) -> Integers:
         # Causal mode is wrong on a shard, so there the cache supplies only what came before.

@@ -43,7 +43,8 @@ class Verifier:
             newest = torch.cat([newest, rows.drafts.clamp(min=0)], dim=1)
         rows.input_ids.copy_(newest)
 
-        hidden = self._forward(self._model, rows, self.lengths, rows.input_ids, rows.positions)
+        plan = self._forward.plan(rows, self.lengths, rows.positions)
+        hidden = self._forward(self._model, plan, rows.input_ids, rows.positions)
         rows.hidden_states.flatten(0, 1).copy_(hidden)
         rows.logits.flatten(0, 1).copy_(self._model.compute_logits(hidden))
         if self._never_sampled is not None:

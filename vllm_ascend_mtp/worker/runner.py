@@ -23,7 +23,7 @@ from vllm_ascend_mtp.decoding.batch import DecodeBatch, holds_prefill
 from vllm_ascend_mtp.decoding.step import DecodeStep
 from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
 from vllm_ascend_mtp.settings import Settings
-from vllm_ascend_mtp.support import refuse_model
+from vllm_ascend_mtp.support import is_sparse, refuse_model
 from vllm_ascend_mtp.worker.ledger import StepLedger
 from vllm_ascend_mtp.worker.pcp import AscendPcpManager
 
@@ -36,6 +36,7 @@ class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.settings = Settings.of(vllm_config)
+        self.is_sparse = is_sparse(self.model_config)
         self.uses_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         self._decoding: tuple[DecodeBatch, SchedulerOutput] | None = None
         transfer = vllm_config.kv_transfer_config
@@ -58,7 +59,7 @@ class AscendRunner(GPUModelRunner):
             sizes = covering(
                 [size for size in sizes if size > 1], max(largest, _MIN_SCATTERED_TOKENS)
             )
-        self.decode_step = DecodeStep(self, sizes, self.settings.lengths == "exact")
+        self.decode_step = DecodeStep(self, sizes, self._reads_lengths_back)
         self.ledger = StepLedger(self.decode_step)
 
     def make_visibility(self) -> Visibility:
@@ -67,9 +68,14 @@ class AscendRunner(GPUModelRunner):
             self.cache_config.block_size,
             self.max_model_len,
             self.max_num_reqs * self.decode_query_len,
-            self.settings.lengths == "exact",
+            self._reads_lengths_back,
             self.device,
+            self.is_sparse,
         )
+
+    @property
+    def _reads_lengths_back(self) -> bool:
+        return self.settings.lengths == "exact" and not self.is_sparse
 
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any

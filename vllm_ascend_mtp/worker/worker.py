@@ -104,7 +104,7 @@ class AscendWorker(Worker):
 
     def _settle_lengths(self) -> None:
         runner = self.model_runner
-        if runner.settings.lengths == "exact":
+        if runner.settings.lengths == "exact" or runner.is_sparse:
             return
         if faults := masking_faults(self.vllm_config, self.device):
             runner.settings = replace(runner.settings, lengths="exact")

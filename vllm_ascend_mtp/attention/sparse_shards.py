@@ -1,0 +1,95 @@
+"""Sparse attention under DCP.
+
+From a paged cache the indexer returns no scores and the sparse operator no log-sum-exp, so neither
+result can be merged across shards. So each rank copies out its best candidates and scores them
+again, the ranks agree on the best of all, and dense attention over a copy of each rank's winners
+gives the partial results. Every shape is static, and no length reaches the host.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from vllm.distributed import get_dcp_group
+
+from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries, each, merge
+from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
+from vllm_ascend_mtp.attention.paged import across_shards, over_own
+from vllm_ascend_mtp.attention.plan import SparseRows
+
+# Each token copies out top-k entries: 2.4 MB at DeepSeek's sizes.
+TOKENS_AT_A_TIME = 128
+
+
+def select(
+    indexer: Indexer, queries: IndexQueries, lengths: torch.Tensor, rows: SparseRows
+) -> torch.Tensor:
+    """This rank's flat cache slots, with `NO_ENTRY` anywhere among them.
+
+    `lengths` say how many of the rank's entries each token sees.
+    """
+    assert rows.owners is not None
+    runs = [
+        _select(
+            indexer,
+            IndexQueries(queries.query[run], queries.weights[run]),
+            rows.block_table.index_select(0, rows.owners[run]),
+            lengths[run].int(),
+        )
+        for run in _runs(rows.num_tokens)
+    ]
+    return torch.cat(runs)[:, None]
+
+
+def attend(queries: Queries, cache: Keys, selection: torch.Tensor, scale: float) -> torch.Tensor:
+    runs = [_attend(queries, cache, selection[run], run, scale) for run in _runs(len(selection))]
+    return torch.cat(runs)
+
+
+def _attend(
+    queries: Queries, cache: Keys, slots: torch.Tensor, run: slice, scale: float
+) -> torch.Tensor:
+    assert cache.key_rope is not None
+    hidden = slots == NO_ENTRY
+    latents, ropes = (_entries(part, slots[:, 0]) for part in (cache.key, cache.key_rope))
+    over_copies = partial(
+        over_own,
+        keys=Keys(latents, latents, ropes),
+        scale=scale,
+        sparse_mode=FULL_MASK,
+        atten_mask=hidden[:, None],
+    )
+    some = each(queries, lambda part: part[run, None])
+    parts = across_shards(some, over_copies, blind=(~hidden).sum(dim=-1) == 0)
+    return merge(parts).out[:, 0].to(latents.dtype)
+
+
+def _select(
+    indexer: Indexer, queries: IndexQueries, table: torch.Tensor, lengths: torch.Tensor
+) -> torch.Tensor:
+    """Each token is a request of its own, since the causal mode is wrong on a shard."""
+    ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=table.device)
+    found = indexer.best(queries, table, ends, lengths.clamp(min=1))[:, 0]
+    absent = (found < 0) | (found >= lengths[:, None])
+    found, block_size = found.masked_fill(absent, 0).long(), indexer.cache.entries.shape[1]
+    slots = table.gather(1, found // block_size) * block_size + found % block_size
+
+    keys = _entries(indexer.cache.entries, slots)[:, :, 0].float()
+    scores = queries.weights[:, None].float() @ (queries.query.float() @ keys.mT).relu()
+    dcp = get_dcp_group()
+    all_scores = dcp.all_gather(scores[:, 0].masked_fill(absent, -torch.inf), dim=1)
+    winners = all_scores.topk(indexer.top_k).indices
+    won = torch.zeros_like(all_scores).scatter(1, winners, 1.0).chunk(dcp.world_size, dim=1)
+    return slots.masked_fill(absent | (won[dcp.rank_in_group] == 0), NO_ENTRY).int()
+
+
+def _entries(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """`[tokens, top k, 1, D]`."""
+    return (
+        cache.flatten(0, 1).index_select(0, slots.clamp(min=0).flatten()).unflatten(0, slots.shape)
+    )
+
+
+def _runs(tokens: int) -> list[slice]:
+    return [slice(start, start + TOKENS_AT_A_TIME) for start in range(0, tokens, TOKENS_AT_A_TIME)]
