@@ -10,7 +10,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp import support
 from vllm_ascend_mtp.graphs.sizes import default_sizes
-from vllm_ascend_mtp.settings import Settings
+from vllm_ascend_mtp.settings import AREA_TILING, Settings
 from vllm_ascend_mtp.transfer.config import configure_transfer
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class AscendPlatform(Platform):
     ray_device_key = "NPU"
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
+    additional_env_vars = [AREA_TILING]  # noqa: RUF012
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

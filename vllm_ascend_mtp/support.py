@@ -88,6 +88,7 @@ def refuse_missing_mtp_layer() -> NoReturn:
 
 def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    images = model.multimodal_config
     for in_use, feature, flag in (
         (config.lora_config, "LoRA", "--enable-lora"),
         (cache.kv_offloading_size, "cache offloading", "--kv-offloading-size"),
@@ -98,6 +99,14 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
             "--offload-group-size",
         ),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
+        (config.ec_transfer_config, "transfer of encoded images", "--ec-transfer-config"),
+        (images and images.mm_encoder_only, "an encoder-only server", "--mm-encoder-only"),
+        (images and images.mm_encoder_attn_dtype, "FP8 attention", "--mm-encoder-attn-dtype"),
+        (
+            config.compilation_config.cudagraph_mm_encoder,
+            "a graph of the vision tower",
+            "cudagraph_mm_encoder from --compilation-config",
+        ),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
         (config.attention_config.backend, "choosing an attention backend", "--attention-backend"),

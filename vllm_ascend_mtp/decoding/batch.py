@@ -12,6 +12,8 @@ from vllm.v1.worker.gpu.states import RequestState
 
 def holds_prefill(scheduled: SchedulerOutput, states: RequestState, takes_arrivals: bool) -> bool:
     """An arrival, whose cache came from a prefill server, lacks only its prompt's last token."""
+    if scheduled.scheduled_encoder_inputs:
+        return True
     for new in scheduled.scheduled_new_reqs:
         params = new.sampling_params
         scores_prompt = not (params.prompt_logprobs is params.prompt_logprob_token_ids is None)

@@ -146,8 +146,11 @@ class AscendRunner(GPUModelRunner):
     def _start_decode_step(self, scheduled: SchedulerOutput, requests: int) -> None:
         self.draft_tokens_handler.begin_step(scheduled)
         self.finish_requests(scheduled)
+        self.free_states(scheduled)
         self.add_requests(scheduled)
         self.update_requests(scheduled)
+        for req_id, updates in scheduled.encoder_input_updates.items():
+            self.encoder_cache.update_encoder_inputs(req_id, updates)
         self.block_tables.apply_staged_writes()
         self.kv_connector.pre_forward(scheduled)
         batch = self.decode_step.batch(scheduled, requests)
