@@ -59,7 +59,7 @@ const Traits& traits_of(const c10::OperatorHandle& op) {
 
 Admission admit(const c10::OperatorHandle& op, const Traits& traits, const Values& arguments) {
   if (traits.lacks_kernel) {
-    fail(traits.name + " has no NPU kernel, and would fall back to the CPU", kKernelSource);
+    report(traits.name + " has no NPU kernel, and would fall back to the CPU", kKernelSource);
   }
   if (traits.copy) {
     return admit_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());

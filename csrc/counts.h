@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 
 namespace npu {
 
@@ -14,8 +15,31 @@ struct Counts {
   int64_t graph_captures = 0;
   int64_t graph_replays = 0;
   int64_t graph_updates = 0;
+  int64_t simulator_ns = 0;
 };
 
 inline thread_local Counts counts;
+
+// While one lives, the thread's CPU time is the simulator's own. They nest.
+class OwnTime {
+ public:
+  OwnTime() {
+    if (depth_++ == 0) started_ = now();
+  }
+  OwnTime(const OwnTime&) = delete;
+  ~OwnTime() {
+    if (--depth_ == 0) counts.simulator_ns += now() - started_;
+  }
+
+ private:
+  static int64_t now() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+  }
+
+  static inline thread_local int depth_ = 0;
+  int64_t started_ = 0;
+};
 
 }  // namespace npu

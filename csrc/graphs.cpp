@@ -34,10 +34,10 @@ Capture leave_capture() {
 void hold_streams(Recording& recording, int64_t streams) {
   auto& held = streams_in_graphs[recording.device];
   if (held + streams > machine.stream_budget) {
-    fail(c10::str("a device has ", machine.stream_budget, " streams; live graphs hold ",
-                  held.load(), " and this one needs ", streams,
-                  " (one for each stream and communicator in it)"),
-         "CANN runtime error 207008");
+    report(c10::str("a device has ", machine.stream_budget, " streams; live graphs hold ",
+                    held.load(), " and this one needs ", streams,
+                    " (one for each stream and communicator in it)"),
+           "CANN runtime error 207008");
   }
   held += recording.streams_held = streams;
 }
@@ -143,6 +143,8 @@ void Graph::reset() {
   recording_.reset();
 }
 
+int64_t streams_held_by_graphs() { return streams_in_graphs[current_device()]; }
+
 Capture* active_capture() { return capture ? &*capture : nullptr; }
 
 bool is_capturing(const Stream& stream) { return capture && capture->includes(stream); }
@@ -195,7 +197,7 @@ void enqueue(Stream& stream, Step step) {
 }
 
 void poison_on_replay(const at::Tensor& tensor) {
-  if (!capturing_here || tensor.numel() == 0) return;
+  if (!capturing_here || tensor.numel() == 0 || machine.shapes_only) return;
   DeviceLock lock;
   capture->recording->steps.push_back([bytes = host_alias(tensor).storage()](Stream&) {
     std::memset(bytes.mutable_data(), kPoison, bytes.nbytes());

@@ -53,6 +53,8 @@ class Graph {
   std::shared_ptr<Recording> recording_;
 };
 
+int64_t streams_held_by_graphs();
+
 // The capture under way, or null. Hold the device lock.
 Capture* active_capture();
 bool is_capturing(const Stream& stream);

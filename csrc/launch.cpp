@@ -2,13 +2,17 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <unordered_map>
+
 #include "admission.h"
 #include "counts.h"
 #include "events.h"
 #include "generator.h"
 #include "graphs.h"
 #include "machine.h"
+#include "observer.h"
 #include "rules.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -74,7 +78,9 @@ Values run_now(const c10::OperatorHandle& op, const Traits& traits, const Values
     // The kernel may grow an empty `out`, which it cannot do to device memory.
     return written && tensor.numel() == 0 ? scratch_like(tensor) : host_alias(tensor);
   });
+  const Values observed = is_observed() ? call.values : Values();
   call_kernel(op, call.values);
+  if (is_observed()) observe(op, observed, call.values);
   call.resize_outputs(/*copy_contents=*/true);
   for (auto& value : call.values) {
     value = map_tensors(value, [&](const at::Tensor& result) {
@@ -90,9 +96,38 @@ Values run_now(const c10::OperatorHandle& op, const Traits& traits, const Values
   return std::move(call.values);
 }
 
+at::Tensor meta_like(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+// A model's layers repeat the same calls, so each distinct one runs its Meta kernel once.
+StandIns rehearse_once(const c10::OperatorHandle& op, const Values& arguments) {
+  struct Rehearsal {
+    std::vector<at::Tensor> stand_ins;
+    Values results;
+  };
+  static auto& known = *new std::unordered_map<std::string, Rehearsal>;
+  const std::string signature = signature_of(op, arguments);
+  auto found = known.find(signature);
+  if (found == known.end()) {
+    Rehearsal first;
+    first.results = StandIns(op, arguments, c10::kMeta, [&](const at::Tensor& tensor, bool) {
+                      return first.stand_ins.emplace_back(meta_like(tensor));
+                    }).values;
+    call_kernel(op, first.results);
+    found = known.emplace(signature, std::move(first)).first;
+  }
+  auto next = found->second.stand_ins.begin();
+  StandIns call(op, arguments, c10::kMeta, [&](const at::Tensor&, bool) { return *next++; });
+  call.values = found->second.results;
+  return call;
+}
+
 // Finds the shapes of the results, with no effect on any argument.
 StandIns rehearse(const c10::OperatorHandle& op, const Traits& traits, Values arguments) {
   if (traits.generator_argument >= 0) arguments[traits.generator_argument] = c10::IValue();
+  if (machine.shapes_only) return rehearse_once(op, arguments);
   // ATen's Meta kernels are mostly Python, and far slower than a run on scratch outputs.
   if (traits.aten && traits.generator_argument < 0) {
     StandIns call(op, arguments, c10::kCPU, [](const at::Tensor& tensor, bool written) {
@@ -105,10 +140,8 @@ StandIns rehearse(const c10::OperatorHandle& op, const Traits& traits, Values ar
       // The inputs may not have been computed yet, and poison is a bad index.
     }
   }
-  StandIns call(op, arguments, c10::kMeta, [](const at::Tensor& tensor, bool) -> at::Tensor {
-    if (tensor.is_cpu()) return tensor;
-    return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-  });
+  StandIns call(op, arguments, c10::kMeta,
+                [](const at::Tensor& tensor, bool) { return meta_like(tensor); });
   call_kernel(op, call.values);
   return call;
 }
@@ -192,8 +225,11 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     choose_generator(arguments[slot], stream);
   }
   if (!goes_into_graph(stream)) count_launch(op, traits);
-  Values results = runs_at_once(stream) ? run_now(op, traits, arguments, admission.device)
-                                        : run_later(op, traits, arguments, stream);
+  // On shapes alone a call becomes a task too, unless the host needs a value from it.
+  const bool direct = !machine.shapes_only || (admission.wait != nullptr && !traits.copy);
+  Values results = runs_at_once(stream) && direct
+                       ? run_now(op, traits, arguments, admission.device)
+                       : run_later(op, traits, arguments, stream);
   std::ranges::move(results, std::back_inserter(*stack));
 }
 

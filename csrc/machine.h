@@ -12,6 +12,7 @@ struct Machine {
   int installed_devices = 0;
   int64_t memory_bytes = 0;
   int64_t stream_budget = 0;
+  bool shapes_only = false;
 };
 
 inline Machine machine;

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "counts.h"
 #include "machine.h"
 #include "pages.h"
 #include "rules.h"
@@ -29,12 +30,14 @@ thread_local std::shared_ptr<Pool> capture_pool;
 size_t rounded(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule; }
 
 size_t free_bytes(c10::DeviceIndex device) {
-  return machine.memory_bytes - device_stats[device].reserved_bytes[kAll].current;
+  const int64_t reserved = device_stats[device].reserved_bytes[kAll].current;
+  return std::max<int64_t>(machine.memory_bytes - reserved, 0);
 }
 
 void reserve(c10::DeviceIndex device, size_t bytes) {
   std::lock_guard lock(memory_mutex);
-  if (bytes > free_bytes(device)) {
+  // On shapes alone the run goes on, so that its peak can tell how much is missing.
+  if (bytes > free_bytes(device) && !machine.shapes_only) {
     ++device_stats[device].num_ooms;
     TORCH_CHECK_WITH(OutOfMemoryError, false, "NPU out of memory: ", bytes,
                      " bytes were asked of npu:", int{device}, ", which has ", free_bytes(device),
@@ -88,7 +91,8 @@ class Pool {
     reserve(device_, bytes);
     reserved_ += bytes;
     // The spare granule keeps the gaps of two segments from ever touching.
-    segments_.push_back(c10::GetCPUAllocator()->allocate(bytes + kGranule));
+    segments_.push_back(machine.shapes_only ? blank_pages(bytes + kGranule)
+                                            : c10::GetCPUAllocator()->allocate(bytes + kGranule));
     return gaps_.emplace(static_cast<char*>(segments_.back().get()), bytes).first;
   }
 
@@ -157,12 +161,15 @@ c10::DataPtr take_from_pool(const std::shared_ptr<Pool>& pool, size_t bytes) {
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
+    OwnTime own_time;
     const auto device = current_device();
     const size_t charged = rounded(bytes);
     const bool pooled = bytes > 0 && capture_pool && capture_pool->device() == device;
     if (!pooled) reserve(device, charged);
     c10::DataPtr data;
-    if (!pooled && bytes >= kLargeBuffer) {
+    if (machine.shapes_only) {
+      data = pooled ? take_from_pool(capture_pool, charged) : blank_pages(bytes);
+    } else if (!pooled && bytes >= kLargeBuffer) {
       data = poisoned_pages(bytes);
     } else {
       data = pooled ? take_from_pool(capture_pool, charged) : c10::GetCPUAllocator()->allocate(bytes);

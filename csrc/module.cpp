@@ -8,6 +8,7 @@
 #include "events.h"
 #include "graphs.h"
 #include "machine.h"
+#include "observer.h"
 
 namespace py = pybind11;
 
@@ -41,6 +42,18 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     // Until this has happened, PyTorch takes no pointer to be pinned.
     at::globalContext().lazyInitDevice(kNPU);
   });
+  module.def("keep_shapes_only", [](int64_t memory_bytes) {
+    machine.shapes_only = true;
+    machine.memory_bytes = memory_bytes;
+  });
+  module.def("set_observer", set_observer);
+  module.def("streams_held_by_graphs", streams_held_by_graphs);
+  module.def("in_own_time", [](py::handle function, py::handle args, py::handle kwargs) {
+    OwnTime own_time;
+    PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+    if (result == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  });
   module.def("device_count", device_count);
   module.def("inside_launch", inside_launch);
   module.def("counts", [] {
@@ -53,6 +66,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         {"graph_captures", counts.graph_captures},
         {"graph_replays", counts.graph_replays},
         {"graph_updates", counts.graph_updates},
+        {"simulator_ns", counts.simulator_ns},
     };
   });
 

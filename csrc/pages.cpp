@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -12,9 +13,11 @@ namespace npu {
 namespace {
 
 constexpr size_t kTile = 2 << 20;
+constexpr size_t kSmallestMapping = 64 << 10;
 
 char* map_privately(char* at, size_t bytes, int file = -1) {
-  const int flags = MAP_PRIVATE | (at ? MAP_FIXED : 0) | (file < 0 ? MAP_ANONYMOUS : 0);
+  const int flags =
+      MAP_PRIVATE | MAP_NORESERVE | (at ? MAP_FIXED : 0) | (file < 0 ? MAP_ANONYMOUS : 0);
   void* mapped = mmap(at, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
   TORCH_CHECK(mapped != MAP_FAILED, "The host cannot map ", bytes, " bytes: ", strerror(errno));
   return static_cast<char*>(mapped);
@@ -35,12 +38,21 @@ struct Mapping {
 
 }  // namespace
 
+c10::DataPtr blank_pages(size_t bytes) {
+  if (bytes < kSmallestMapping) {
+    void* data = std::calloc(bytes, 1);
+    return {data, data, std::free, c10::kCPU};
+  }
+  char* start = map_privately(nullptr, bytes);
+  return {start, new Mapping{start, bytes},
+          [](void* mapping) { delete static_cast<Mapping*>(mapping); }, c10::kCPU};
+}
+
 c10::DataPtr poisoned_pages(size_t bytes) {
   static const int tile = poison_tile();
   bytes = (bytes + kTile - 1) / kTile * kTile;
-  char* start = map_privately(nullptr, bytes);
-  c10::DataPtr pages(start, new Mapping{start, bytes},
-                     [](void* mapping) { delete static_cast<Mapping*>(mapping); }, c10::kCPU);
+  c10::DataPtr pages = blank_pages(bytes);
+  char* start = static_cast<char*>(pages.get());
   for (size_t offset = 0; offset < bytes; offset += kTile) {
     map_privately(start + offset, kTile, tile);
   }

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "counts.h"
 #include "memory.h"
 
 namespace npu {
@@ -22,6 +23,7 @@ void free_pinned(void* data) {
 
 struct PinnedAllocator final : at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
+    OwnTime own_time;
     // An empty tensor needs an address too, to be known as pinned.
     bytes = std::max<size_t>(bytes, 1);
     void* data = std::memset(c10::alloc_cpu(bytes), kPoison, bytes);

@@ -11,4 +11,10 @@ void fail(const std::string& rule, const char* source) {
   throw pybind11::error_already_set();
 }
 
+void report(const std::string& rule, const char* source) {
+  pybind11::gil_scoped_acquire gil;
+  auto rules = pybind11::module_::import("vllm_ascend_mtp.simulator.rules");
+  rules.attr("report")(rules.attr("ContractError")(rule, source));
+}
+
 }  // namespace npu

@@ -16,6 +16,9 @@ inline constexpr const char* kPlacementSource = "PyTorch's device check";
 // Raises simulator.rules.ContractError, so that Python sees one error type.
 [[noreturn]] void fail(const std::string& rule, const char* source);
 
+// For a rule that the simulator can run on past. It raises too, unless errors are being collected.
+void report(const std::string& rule, const char* source);
+
 inline void require(bool condition, const char* rule, const char* source) {
   if (!condition) fail(rule, source);
 }

@@ -7,6 +7,8 @@
 #include <functional>
 #include <map>
 
+#include "counts.h"
+
 namespace npu {
 
 class Stream;
@@ -58,6 +60,9 @@ class DeviceLock {
   DeviceLock();
   DeviceLock(const DeviceLock&) = delete;
   ~DeviceLock();
+
+ private:
+  OwnTime own_time_;
 };
 
 Stream& stream_of(c10::Stream handle);

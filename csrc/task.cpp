@@ -4,8 +4,10 @@
 
 #include "generator.h"
 #include "machine.h"
-#include "rules.h"
+#include "observer.h"
 #include "pages.h"
+#include "rules.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -72,6 +74,15 @@ void call_kernel(const c10::OperatorHandle& op, Values& values) {
 }
 
 void Task::run() const {
+  if (machine.shapes_only && !is_bookkeeping(*this)) {
+    pretend(*this);
+  } else {
+    compute();
+  }
+  if (is_observed()) observe(op, arguments, Values(outputs.begin(), outputs.end()));
+}
+
+void Task::compute() const {
   Values values = arguments;
   call_kernel(op, values);
   if (outputs.empty()) return;

@@ -37,6 +37,7 @@ void call_kernel(const c10::OperatorHandle& op, Values& values);
 
 struct Task {
   void run() const;
+  void compute() const;
   void require_memory_alive() const;
 
   c10::OperatorHandle op;

@@ -22,6 +22,8 @@ def counted():
         before, changes = probe.counts(), {}
         yield changes
         changes.update({k: n - before[k] for k, n in probe.counts().items() if n != before[k]})
+        for amount in ("simulator_ns", "attention_cache_bytes"):
+            changes.pop(amount, None)
 
     return measure
 

@@ -99,6 +99,7 @@ def _compile(sources: Path, library: Path) -> None:
             f"-L{torch_directory / 'lib'}",
             "-lc10",
             "-ltorch_cpu",
+            "-ltorch_python",
             f"-o{output}",
         ]
         result = subprocess.run(command, capture_output=True, text=True)

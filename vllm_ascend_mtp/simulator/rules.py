@@ -13,6 +13,16 @@ class ContractError(RuntimeError):
         return f"Ascend contract broken: {self.rule} (source: {self.source})"
 
 
+# While this is a list, a run goes on past each broken rule that it can, and leaves it here.
+collected: list[ContractError] | None = None
+
+
+def report(error: ContractError) -> None:
+    if collected is None:
+        raise error
+    collected.append(error)
+
+
 def require(condition: object, rule: str, source: str) -> None:
     if not condition:
-        raise ContractError(rule, source)
+        report(ContractError(rule, source))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Backend, _create_work_from_future
 
+from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.hccl import collective
 from vllm_ascend_mtp.simulator.hccl.communicator import SOURCE, Communicator
 from vllm_ascend_mtp.simulator.rules import require
@@ -43,50 +44,61 @@ class ProcessGroupHCCL(Backend):
             self._communicator.admit("get_hccl_comm_name", 0)
         return self._communicator.name
 
+    @runtime.own_time
     def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         (tensor,) = tensors
         return self._reduce("all_reduce", self._to_all(tensor), tensor, opts)
 
+    @runtime.own_time
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         (tensor,) = tensors
         result = tensor if self._rank == opts.rootRank else None
         return self._reduce(f"reduce to {opts.rootRank}", {opts.rootRank: tensor}, result, opts)
 
+    @runtime.own_time
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
     ) -> dist.Work:
         return self._reduce("reduce_scatter", self._by_rank(inputs[0]), outputs[0], opts)
 
+    @runtime.own_time
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         return self._reduce("reduce_scatter_tensor", self._shards(input, output), output, opts)
 
+    @runtime.own_time
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         filled = self._by_rank(outputs[0])
         return self._issue(_describe("all_gather", *outputs[0]), self._to_all(inputs[0]), filled)
 
+    @runtime.own_time
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         call = _describe("all_gather_into_tensor", input)
         return self._issue(call, self._to_all(input), self._shards(output, input))
 
+    @runtime.own_time
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         (tensor,), root = tensors, opts.rootRank
         sent = self._to_all(tensor) if self._rank == root else {}
         return self._issue(_describe(f"broadcast from {root}", tensor), sent, {root: tensor})
 
+    @runtime.own_time
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         (tensor,), root = inputs, opts.rootRank
         filled = self._by_rank(outputs[0]) if self._rank == root else {}
         return self._issue(_describe(f"gather to {root}", tensor), {root: tensor}, filled)
 
+    @runtime.own_time
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
         (tensor,), root = outputs, opts.rootRank
         sent = self._by_rank(inputs[0]) if self._rank == root else {}
         return self._issue(_describe(f"scatter from {root}", tensor), sent, {root: tensor})
 
+    @runtime.own_time
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> dist.Work:
         call = f"all_to_all of {inputs[0].dtype}"
         return self._issue(call, self._by_rank(inputs), self._by_rank(outputs))
 
+    @runtime.own_time
     def all_to_all_single(
         self,
         output: Tensor,
@@ -98,14 +110,17 @@ class ProcessGroupHCCL(Backend):
         call = f"all_to_all_single of {input.dtype} rows {list(input.shape[1:])}"
         return self._issue(call, self._rows(input, input_splits), self._rows(output, output_splits))
 
+    @runtime.own_time
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
         call = _describe(f"transfer from {self._rank} to {target}", *tensors)
         return self._issue(call, {target: tensors[0]}, {})
 
+    @runtime.own_time
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
         call = _describe(f"transfer from {source} to {self._rank}", *tensors)
         return self._issue(call, {}, {source: tensors[0]})
 
+    @runtime.own_time
     def barrier(self, opts: Any) -> dist.Work:
         nothing = self._to_all(torch.empty(0, dtype=torch.uint8, device="npu"))
         work = self._issue("barrier", nothing, nothing)

@@ -55,6 +55,7 @@ class NPUGraph:
     def capture_end(self) -> None:
         self._graph.end_capture()
 
+    @runtime.own_time
     def replay(self) -> None:
         self._graph.replay()
 
@@ -133,9 +134,11 @@ def graph_task_group_end(stream: torch.Stream) -> object:
     return runtime.native().end_task_group(stream)
 
 
+@runtime.own_time
 def graph_task_update_begin(stream: torch.Stream, handle: object) -> None:
     runtime.native().begin_task_update(stream, handle)
 
 
+@runtime.own_time
 def graph_task_update_end(stream: torch.Stream) -> None:
     runtime.native().end_task_update(stream)

@@ -16,9 +16,11 @@ class Stream(torch.Stream):
             kwargs = {"device": torch.device("npu", index_of(device)), "priority": priority}
         return super().__new__(cls, **kwargs)
 
+    @runtime.own_time
     def wait_event(self, event: Any) -> None:
         event.wait(self)
 
+    @runtime.own_time
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event
         event.record(self)
@@ -47,16 +49,20 @@ class ExternalEvent:
     def __init__(self) -> None:
         self._event = runtime.native().ExternalEvent()
 
+    @runtime.own_time
     def record(self, stream: torch.Stream | None = None) -> None:
         self._event.record(stream or current_stream())
 
+    @runtime.own_time
     def wait(self, stream: torch.Stream | None = None) -> None:
         self._event.wait(stream or current_stream())
 
+    @runtime.own_time
     def reset(self, stream: torch.Stream | None = None) -> None:
         self._event.reset(stream or current_stream())
 
 
+@runtime.own_time
 def current_stream(device: DeviceLike = None) -> Stream:
     found = torch.accelerator.current_stream(index_of(device))
     return Stream(
@@ -64,11 +70,13 @@ def current_stream(device: DeviceLike = None) -> Stream:
     )
 
 
+@runtime.own_time
 def default_stream(device: DeviceLike = None) -> Stream:
     found = current_stream(device)
     return Stream(stream_id=0, device_index=found.device_index, device_type=found.device_type)
 
 
+@runtime.own_time
 def set_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
         torch.accelerator.set_stream(stream)
@@ -79,6 +87,7 @@ class StreamContext:
         self.stream = stream_ctx
         self._previous: list[Stream] = []
 
+    @runtime.own_time
     def __enter__(self) -> None:
         if self.stream is not None:
             # The current device's stream comes last, because setting a stream selects its device.
@@ -86,6 +95,7 @@ class StreamContext:
             self._previous = [current_stream(device) for device in devices]
             set_stream(self.stream)
 
+    @runtime.own_time
     def __exit__(self, *exception: object) -> None:
         for previous in self._previous:
             set_stream(previous)

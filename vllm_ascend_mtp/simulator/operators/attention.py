@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.operators.attention_contract import (
     CAUSAL_FROM_BOTTOM_RIGHT,
     CAUSAL_MASK_SIZE,
@@ -185,6 +186,9 @@ def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
     longest = max(call.kv_lengths, default=0)
     readers = [None if source is None else _reader(source, longest) for source in sources]
     table = None if call.block_table is None else call.block_table.tolist()
+    if table is not None:
+        entry_bytes = sum(source[0, 0].nbytes for source in sources if source is not None)
+        runtime.reads.attention_cache_bytes += sum(call.kv_lengths) * entry_bytes
     start = 0
     for request, length in enumerate(call.kv_lengths):
         if length == 0:

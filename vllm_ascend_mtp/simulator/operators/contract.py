@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.rules import ContractError
+from vllm_ascend_mtp.simulator.rules import ContractError, report
 
 HALF = (torch.bfloat16, torch.float16)
 FLOAT = (*HALF, torch.float32)
@@ -31,20 +31,20 @@ class Contract:
         self, condition: object, rule: str, *values: object, source: str | None = None
     ) -> None:
         if not condition:
-            raise self.error(rule.format(*values), source)
+            report(self.error(rule.format(*values), source))
 
     def one_of(self, name: str, value: object, allowed: Collection[object]) -> None:
         if value not in allowed:
-            raise self.error(f"{name} must be one of {tuple(allowed)}, got {value!r}")
+            report(self.error(f"{name} must be one of {tuple(allowed)}, got {value!r}"))
 
     def simulated(self, name: str, value: object, known: Collection[object]) -> None:
         """Refuse a setting that the hardware may have but whose behaviour is not modelled."""
         if value not in known:
-            raise self.error(f"{name}={value!r} is not simulated, only {tuple(known)}")
+            report(self.error(f"{name}={value!r} is not simulated, only {tuple(known)}"))
 
     def between(self, name: str, value: int, low: int, high: int) -> None:
         if not low <= value <= high:
-            raise self.error(f"{name} must be in {low}..{high}, got {value}")
+            report(self.error(f"{name} must be in {low}..{high}, got {value}"))
 
     def tensor(
         self,
@@ -59,20 +59,20 @@ class Contract:
         """Check a tensor's metadata. None in `shape` stands for any size."""
         if tensor.dtype not in dtypes:
             expected = " or ".join(map(str, dtypes))
-            raise self.error(f"{name} must have dtype {expected}, got {tensor.dtype}")
+            report(self.error(f"{name} must have dtype {expected}, got {tensor.dtype}"))
         if shape is not None and not _fits(tensor.shape, shape):
             expected = ", ".join("*" if size is None else str(size) for size in shape)
-            raise self.error(f"{name} must have shape [{expected}], got {list(tensor.shape)}")
+            report(self.error(f"{name} must have shape [{expected}], got {list(tensor.shape)}"))
         if contiguous and not tensor.is_contiguous():
-            raise self.error(f"{name} must be contiguous, got strides {tensor.stride()}")
+            report(self.error(f"{name} must be contiguous, got strides {tensor.stride()}"))
         if nonempty and tensor.numel() == 0:
-            raise self.error(f"{name} must not be empty, got shape {list(tensor.shape)}")
+            report(self.error(f"{name} must not be empty, got shape {list(tensor.shape)}"))
 
     def indices(self, name: str, values: Sequence[int], low: int, high: int) -> None:
         """Check that every value lies in `low..high`, both included."""
         if values and (min(values) < low or max(values) > high):
             stray = next(value for value in values if not low <= value <= high)
-            raise self.error(f"{name} must be in {low}..{high}, got {stray}")
+            report(self.error(f"{name} must be in {low}..{high}, got {stray}"))
 
 
 def _fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:

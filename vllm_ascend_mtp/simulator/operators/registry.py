@@ -124,6 +124,7 @@ def _export(packet: Any, contract: Contract) -> Function:
     return exported
 
 
+@runtime.own_time
 def _holds_device_tensor(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else (value,)
     return any(isinstance(item, Tensor) and item.device.type != "cpu" for item in items)

@@ -11,7 +11,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_de
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.fx import GraphModule
 
-from vllm_ascend_mtp.simulator import npu
+from vllm_ascend_mtp.simulator import npu, runtime
 from vllm_ascend_mtp.simulator.torchair import source
 
 
@@ -22,6 +22,7 @@ class Executable:
         self._forward = source.load(lowered)
         self._addresses: list[int] | None = None
 
+    @runtime.own_time
     def __call__(self, *inputs: Tensor) -> list[Tensor | None]:
         addresses = [tensor.data_ptr() for tensor in inputs]
         if addresses != self._addresses:

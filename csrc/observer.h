@@ -1,0 +1,15 @@
+// Shows Python each operator that the device runs, eagerly or in a replay.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "task.h"
+
+namespace npu {
+
+// Called with the operator's name, overload, arguments and results. None turns it off.
+void set_observer(pybind11::object observer);
+bool is_observed();
+void observe(const c10::OperatorHandle& op, const Values& arguments, const Values& results);
+
+}  // namespace npu
