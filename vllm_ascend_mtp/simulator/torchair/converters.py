@@ -41,8 +41,8 @@ _CONVERTED = {
         npu_mla_prolog_v3 npu_mla_prolog_v3_functional npu_moe_distribute_combine_v2
         npu_moe_distribute_dispatch_v2 npu_moe_finalize_routing npu_moe_gating_top_k
         npu_moe_init_routing_v2 npu_quant_matmul npu_rms_norm npu_rotary_mul npu_scatter_nd_update_
-        npu_scatter_pa_kv_cache_functional npu_sparse_flash_attention npu_swiglu
-        npu_transpose_batchmatmul
+        npu_scatter_nd_update npu_scatter_pa_kv_cache_functional npu_sparse_flash_attention
+        npu_quantize npu_swiglu npu_transpose_batchmatmul
     """,
     "air": "npu_fused_infer_attention_score_v2",
     # all_to_all_single is decomposed into an operator of torchair's own.
