@@ -6,7 +6,7 @@ PORT ?= 8000
 
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 
-.PHONY: install serve lint quick test test-npu
+.PHONY: install serve lint quick test test-npu bench
 
 install: $(VENV)/installed
 
@@ -42,10 +42,19 @@ quick: install
 	$(BIN)/pytest -m 'not slow'
 
 test: install
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_FLAGS)
 
 # On an Ascend host, in the environment that the README sets up, with `.[npu,dev]` installed.
 test-npu:
 	$(PYTHON) -m pytest --npu $(PYTEST_FLAGS)
+
+ifeq ($(wildcard /dev/davinci_manager),)
+bench: install $(DEMO)/config.json
+	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks $(DEMO) \
+		--shared-prompt $(BENCH_FLAGS)
+else
+bench:
+	$(PYTHON) -m benchmarks $(or $(MODEL),$(error Name a checkpoint, as in MODEL=DIR)) $(BENCH_FLAGS)
+endif
 
 -include conformance/conformance.mk

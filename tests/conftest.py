@@ -35,9 +35,17 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("npu") and collection_path == SIMULATOR_TESTS) or None
 
 
+def lane(item):
+    """Tests in one lane run one after another in one process, and so can share servers."""
+    if item.get_closest_marker("ranks"):
+        return "ranks"
+    return "serving" if item.path.parent.name == "serving" else item.path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        item.add_marker(pytest.mark.xdist_group(lane(item)))
         if "demo_model" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
         if config.getoption("npu") and item.get_closest_marker("simulated"):

@@ -113,6 +113,7 @@ class AscendPlatform(Platform):
         from vllm_ascend_mtp import rebinding
 
         rebinding.refuse_configs_without_mtp_layers()
+        rebinding.add_ledger_to_metrics()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:

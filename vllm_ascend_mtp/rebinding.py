@@ -6,9 +6,11 @@ from typing import Any
 import torch_npu
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
+from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
+from vllm_ascend_mtp.metrics import LedgerStatLogger
 from vllm_ascend_mtp.support import refuse_missing_mtp_layer
 
 REBINDINGS: dict[str, object] = {
@@ -40,6 +42,11 @@ def refuse_configs_without_mtp_layers() -> None:
 
     if stock.__module__ != __name__:
         MTPSpeculatorConfig.resolve_num_speculative_tokens = classmethod(resolve)
+
+
+def add_ledger_to_metrics() -> None:
+    """A logger given by entry point would load on every platform, and undo --disable-log-stats."""
+    loggers.PrometheusStatLogger = LedgerStatLogger
 
 
 def apply() -> None:

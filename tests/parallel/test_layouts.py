@@ -24,6 +24,8 @@ from tests.harness.server import Server, simulating
 from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from vllm_ascend_mtp.reference.language import prompt_ids
 
+pytestmark = pytest.mark.ranks
+
 LAYERS = 2
 UNEVEN_DRAFTS = (
     "--no-async-scheduling",

@@ -16,7 +16,7 @@ from tests.harness.layouts import DP2, EP, TP2, serve
 from tests.harness.server import ENVIRONMENT, ROOT, free_port
 from tests.harness.trial import check_decoding_stays_in_graphs, mixed_jobs, run_trial
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.ranks]
 JOBS = mixed_jobs(3, ordinary=0)[:8]
 
 

@@ -7,7 +7,7 @@ from tests.harness.server import Server, mtp
 from tests.harness.trial import CHUNKED, run_trial
 from vllm_ascend_mtp.reference.language import prompt_ids
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.ranks]
 
 
 def test_the_drafter_needs_its_scattered_tokens_restored(demo_model, judge):

@@ -67,7 +67,7 @@ def test_a_lone_request_takes_one_decode_step_a_round(server):
     steps = after["decode_steps"] - before["decode_steps"]
     # Async scheduling may have begun one more step than the request needed.
     assert 0 <= steps - (rounds_after - rounds_before) <= 1
-    # Two graphs each rebind their attention once to this request, and it stays in one block.
+    # Two layers and three draft passes are rebound once, as the request stays within its headroom.
     assert after["graph_updates"] - before["graph_updates"] <= 2 + 3
 
 
@@ -104,6 +104,7 @@ def test_exact_lengths_are_right_and_their_waits_are_counted(demo_model, judge):
         run_trial(server, judge, drafts=3).check()
         check_requests_may_end_at_the_last_positions(server, judge, drafts=3)
         (ledger,) = server.rpc("step_ledger")
+        assert server.metric("ascend_length_reads_total") >= ledger["decode_steps"] - 1
     assert ledger["eager_decode_steps"] == 0
     if simulating():
         assert 0 < ledger["decode_steps"] <= ledger["host_waits"] < 2 * ledger["decode_steps"]
@@ -113,6 +114,8 @@ def test_eager_mode_is_right_and_its_steps_are_counted(demo_model, judge):
     with Server(demo_model, *mtp(2), *CHUNKED, "--enforce-eager") as server:
         run_trial(server, judge, drafts=2).check()
         (ledger,) = server.rpc("step_ledger")
+        # Async scheduling's spare last step may not have been reported yet.
+        assert 0 <= ledger["decode_steps"] - server.metric("ascend_eager_decode_steps_total") <= 1
     assert ledger["eager_decode_steps"] == ledger["decode_steps"] > 0
     assert ledger["graph_replays"] == 0
     assert not ledger["host_waits"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.harness.layouts import DCP2, EP, EXACT, FEW_GRAPHS, TP2
+from tests.harness.layouts import DCP2, EP, EXACT, FEW_GRAPHS, PCP2, TP2
 from tests.harness.server import Server
 from tests.harness.trial import CHUNKED
 from vllm_ascend_mtp.reference.judge import Judge
@@ -44,14 +44,22 @@ MLA = {
     "first_k_dense_replace": 1,
     "initializer_range": 0.05,
 }
+# Wide enough for A3's dispatch and combine, which take other arguments than A2's.
+WIDE_MLA = MLA | {"hidden_size": 1152, "initializer_range": 0.02}
+A3 = {"VLLM_ASCEND_MTP_SIM_CHIP": "Ascend910_9392"}
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags"),
-    [(GQA, (*TP2, *DCP2, *EP)), (GQA, EXACT), (MLA, ())],
-    ids=["GQA under DCP", "GQA with exact lengths", "MLA"],
+    ("shape", "flags", "env"),
+    [
+        pytest.param(GQA, (*TP2, *DCP2, *EP), {}, marks=pytest.mark.ranks),
+        (GQA, EXACT, {}),
+        (MLA, (), {}),
+        pytest.param(WIDE_MLA, (*PCP2, *EP), A3, marks=pytest.mark.ranks),
+    ],
+    ids=["GQA under DCP", "GQA with exact lengths", "MLA", "dispatch on A3"],
 )
-def test_logprobs_match(shape, flags, demo_model, tmp_path):
+def test_logprobs_match(shape, flags, env, demo_model, tmp_path):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**COMMON | shape))
     model.bfloat16().save_pretrained(tmp_path)
@@ -64,7 +72,7 @@ def test_logprobs_match(shape, flags, demo_model, tmp_path):
         found = torch.tensor(choice["logprobs"]["token_logprobs"])
         return (found - expected[range(len(output)), output]).abs().median()
 
-    with Server(tmp_path, *CHUNKED, *FEW_GRAPHS, *flags) as server:
+    with Server(tmp_path, *CHUNKED, *FEW_GRAPHS, *flags, env=env) as server:
         for length in (1, 120, 300):
             prompt = [rng.randrange(384) for _ in range(length)]
             (choice,) = server.choices(prompt, 20, logprobs=0, temperature=1, seed=0)

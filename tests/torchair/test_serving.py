@@ -88,12 +88,14 @@ def test_one_draft_in_batches_of_one_token_requests(demo_model, judge):
 
 
 @pytest.mark.parametrize("layout", [(*TP2, *DCP2), PCP2], ids=["TP2-DCP2", "PCP2"])
+@pytest.mark.ranks
 def test_context_parallel_layouts(demo_model, judge, layout):
     with serve(demo_model, 3, *layout) as server:
         check(server, judge, 3, ranks=2)
         finish_at_the_last_position(server, judge, requests=1)
 
 
+@pytest.mark.ranks
 def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
     with serve(demo_model, 3, *DP2, *EP) as server:
         server.generate(prompt_ids(200, 3), 20, headers={"X-data-parallel-rank": "1"})
@@ -103,6 +105,7 @@ def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
         assert server.ask_every_rank("cache_checksum")[1] == idle_cache
 
 
+@pytest.mark.ranks
 def test_sequence_parallel_moe_with_dcp(demo_model, judge):
     with serve(demo_model, 1, *TP2, *DCP2, *DP2, *EP) as server:
         samples = server.generate_all([(prompt_ids(length, length), 50) for length in (1, 3, 130)])

@@ -25,6 +25,8 @@ from tests.transfer.pair import (
 )
 from vllm_ascend_mtp.reference.language import prompt_ids
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def failing(demo_model):

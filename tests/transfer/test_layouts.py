@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.harness.layouts import DCP2, DP2, EP, PCP2, TP2
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs
@@ -17,6 +19,8 @@ from tests.transfer.pair import (
 )
 from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.reference.language import prompt_ids
+
+pytestmark = pytest.mark.ranks
 
 
 def test_pcp_on_p_and_tp_with_dcp_on_d(demo_model, judge):

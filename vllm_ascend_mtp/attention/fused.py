@@ -14,6 +14,7 @@ FULL_MASK = 0
 CAUSAL = 3
 _CAUSAL_MASK_SIDE = 2048
 _MAX_MERGED = 16
+_MAX_TRANSPOSED_ROW = 65535
 
 
 class Queries(NamedTuple):
@@ -41,6 +42,11 @@ def each(parts: Parts, change: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
     """`change` applied to those of the parts that are present."""
     changed: list[Any] = [None if part is None else change(part) for part in parts]
     return type(parts)(*changed)
+
+
+def needs_heads_first(tokens: torch.Tensor) -> bool:
+    """Whether `[..., heads, D]` rows are too long for the batched matmul to transpose."""
+    return tokens.shape[-2] * tokens.shape[-1] > _MAX_TRANSPOSED_ROW
 
 
 def pad_heads(queries: Queries) -> Queries:

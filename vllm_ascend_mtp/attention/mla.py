@@ -12,15 +12,13 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join
+from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer, CompanionBackend, LatentBackend
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.support import refuse_model
-
-_MAX_TRANSPOSED_ROW = 65535
 
 
 class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
@@ -213,7 +211,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
 def _project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`[tokens, heads, A]` times `[heads, A, B]`."""
     order = [1, 0, 2]
-    if tokens.shape[1] * tokens.shape[2] > _MAX_TRANSPOSED_ROW:
+    if needs_heads_first(tokens):
         tokens, order = tokens.transpose(0, 1), [0, 1, 2]
     return torch_npu.npu_transpose_batchmatmul(
         tokens.contiguous(), weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]

@@ -19,6 +19,7 @@ from vllm_ascend_mtp.attention.fused import (
     Queries,
     each,
     merge,
+    needs_heads_first,
     pad_heads,
 )
 from vllm_ascend_mtp.attention.plan import PagedRows
@@ -134,13 +135,20 @@ def _attend(
     heads = queries.query.shape[2]
     if queries.query_rope is not None:
         queries = pad_heads(queries)
+    # The projection that follows takes so many heads only in front, and this saves it a copy.
+    absorbed = queries.query_rope is not None
+    heads_first = (
+        absorbed and needs_heads_first(queries.query) and not options["return_softmax_lse"]
+    )
     out, lse = operator(
         **queries._asdict(),
         **keys._asdict(),
         num_query_heads=queries.query.shape[2],
-        input_layout="BSND",
+        input_layout="BSND_NBSD" if heads_first else "BSND",
         **options,
     )
+    if heads_first:
+        out = out.permute(1, 2, 0, 3)
     if options["return_softmax_lse"]:
         lse = lse.transpose(1, 2)[:, :, :heads]
     return Partial(out[:, :, :heads], lse)

@@ -33,10 +33,15 @@ class Visibility:
         self.exact = exact
         self.sparse = sparse
         self.table_width = -(-max_model_len // (block_size * shard.size))
-        entries = 0 if exact or sparse else self.table_width * block_size
+        self.max_entries = self.table_width * block_size
+        entries = 0 if exact or sparse else self.max_entries
         self._held = shard.position(torch.arange(entries, dtype=torch.int32, device=device))
         self._mask = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
         self._causal = causal_mask(device)
+
+    @property
+    def mask_bytes(self) -> int:
+        return self._mask.nbytes
 
     def lengths(self, starts: np.ndarray, width: int) -> list[int]:
         """What the operator is told for requests with `width` queries from `starts` on.
@@ -45,9 +50,7 @@ class Visibility:
         """
         if self.exact:
             return self._exact_lengths(starts, width).tolist()
-        # Whole blocks, so that a bound seldom moves and its graph seldom needs an update.
-        blocks = -(-self.shard.count(starts + width) // self.block_size)
-        return (blocks.clip(1, self.table_width) * self.block_size).tolist()
+        return self.shard.count(starts + width).clip(1, self.max_entries).tolist()
 
     def rows(
         self, positions: torch.Tensor, block_table: torch.Tensor, lengths: HostLengths | None

@@ -21,8 +21,9 @@ def holds_prefill(scheduled: SchedulerOutput, states: RequestState, takes_arriva
         if scores_prompt or not arrived:
             return True
     cached = scheduled.scheduled_cached_reqs
-    indices = [states.req_id_to_index[req_id] for req_id in cached.req_ids]
-    return bool((states.prefill_len.np[indices] > cached.num_computed_tokens).any())
+    indices = np.fromiter(map(states.req_id_to_index.get, cached.req_ids), np.int64)
+    computed = np.fromiter(cached.num_computed_tokens, np.int64)
+    return bool((states.prefill_len.np.take(indices) > computed).any())
 
 
 @dataclass
@@ -50,17 +51,21 @@ class DecodeBatch:
         cls, scheduled: SchedulerOutput, states: RequestState, size: int, row_starts: torch.Tensor
     ) -> DecodeBatch:
         tokens = scheduled.num_scheduled_tokens
-        live = np.array([states.req_id_to_index[req_id] for req_id in tokens], dtype=np.int64)
-        # Padding borrows indices from outside the batch, so that no two rows write to one place.
-        spare = np.setdiff1d(np.arange(size), live, assume_unique=True)[: size - len(live)]
+        count = len(tokens)
+        indices = live = np.fromiter(map(states.req_id_to_index.get, tokens), np.int64, count)
+        if count < size:
+            # Padding borrows indices from outside the batch, so no two rows write to one place.
+            spare = np.setdiff1d(np.arange(size), live, assume_unique=True)
+            indices = np.concatenate([live, spare[: size - count]])
         query_lens = np.zeros(size, dtype=np.int64)
+        query_lens[:count] = np.fromiter(tokens.values(), np.int64, count)
         # What the scheduler adds to a prompt's last token are placeholders, not drafts.
-        arrived = states.num_computed_tokens_np[live] < states.prefill_len.np[live]
-        query_lens[: len(live)] = np.where(arrived, 1, list(tokens.values()))
+        arrived = states.num_computed_tokens_np.take(live) < states.prefill_len.np.take(live)
+        query_lens[:count][arrived] = 1
         return cls(
             list(tokens),
-            np.concatenate([live, spare]),
+            indices,
             query_lens,
             scheduled.has_structured_output_requests,
-            row_starts[: len(live) + 1],
+            row_starts[: count + 1],
         )

@@ -30,7 +30,6 @@ class StepBuffers:
     # From sampling.
     sampled: torch.Tensor
     num_sampled: torch.Tensor
-    num_verified: torch.Tensor
 
     @classmethod
     def allocate(cls, config: VllmConfig, requests: int, device: torch.device) -> StepBuffers:
@@ -50,25 +49,10 @@ class StepBuffers:
             logits=rows(torch.float32, width, model.get_vocab_size()),
             sampled=rows(torch.int64, width),
             num_sampled=rows(torch.int32),
-            num_verified=rows(torch.int32),
         )
 
     def first(self, requests: int) -> StepBuffers:
         return StepBuffers(*(getattr(self, field.name)[:requests] for field in fields(self)))
-
-    def upload(self, batch: DecodeBatch, capacity: np.ndarray, sampling: SamplingStates) -> None:
-        """vLLM's device copies of the sampling parameters move, so a graph cannot read them."""
-        at = batch.indices
-        integers = (
-            batch.indices,
-            batch.query_lens,
-            capacity,
-            sampling.top_k.np[at],
-            sampling.seeds.np[at],
-        )
-        reals = sampling.temperature.np[at], sampling.top_p.np[at], sampling.min_p.np[at]
-        async_tensor_h2d(np.stack(integers, axis=1), out=self.integers)
-        async_tensor_h2d(np.stack(reals, axis=1), out=self.reals)
 
     @property
     def indices(self) -> torch.Tensor:
@@ -102,3 +86,31 @@ class StepBuffers:
     @property
     def min_p(self) -> torch.Tensor:
         return self.reals[:, 2]
+
+
+class Uploader:
+    """Sends a step's numbers when they differ from the last step's, which is seldom.
+
+    vLLM's device copies of the sampling parameters move, so a graph cannot read those.
+    """
+
+    def __init__(self, sampling: SamplingStates) -> None:
+        self._sampling = sampling
+        self._integers = self._reals = b""
+
+    def upload(self, rows: StepBuffers, batch: DecodeBatch, capacity: np.ndarray) -> None:
+        sampling, at = self._sampling, batch.indices
+        integers = np.array(
+            [at, batch.query_lens, capacity, sampling.top_k.np.take(at), sampling.seeds.np.take(at)]
+        )
+        reals = np.array(
+            [each.np.take(at) for each in (sampling.temperature, sampling.top_p, sampling.min_p)]
+        )
+        self._integers = _send(integers, rows.integers, self._integers)
+        self._reals = _send(reals, rows.reals, self._reals)
+
+
+def _send(columns: np.ndarray, to: torch.Tensor, sent_before: bytes) -> bytes:
+    if (content := columns.tobytes()) != sent_before:
+        async_tensor_h2d(columns.T, out=to)
+    return content

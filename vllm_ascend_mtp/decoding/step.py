@@ -14,9 +14,10 @@ import torch_npu
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from vllm_ascend_mtp.attention.bounds import Bounds
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.decoding.batch import DecodeBatch
-from vllm_ascend_mtp.decoding.buffers import StepBuffers
+from vllm_ascend_mtp.decoding.buffers import StepBuffers, Uploader
 from vllm_ascend_mtp.decoding.extras import SamplingExtras
 from vllm_ascend_mtp.decoding.forward import RowsForward
 from vllm_ascend_mtp.decoding.verify import Verifier
@@ -57,11 +58,12 @@ class DecodeStep:
             cached = GraphCache(runner.vllm_config) if torchair.use_cached_graph else None
             self.graphs = TorchairGraphs(cached)
         else:
-            self.graphs = AclGraphs()
+            self.graphs = AclGraphs(rebinds_every_step=exact)
         self.captured: list[CapturedGraph] = []
         self.bypasses_graphs = False
         self.sizes = sizes
         self.eager_passes = 0
+        self.length_reads = 0
         self._runner = runner
         self._states = runner.req_states
         self._width = runner.decode_query_len
@@ -80,10 +82,12 @@ class DecodeStep:
             self._drafter = make(self._forward, self._states.draft_tokens)
             self._eager_drafter = bool(runner.speculative_config.enforce_eager)
         self._read_back: dict[str, int] = {}
-        self._starts = np.zeros(0, dtype=np.int64)
+        self._uploader = Uploader(runner.sampler.sampling_states)
+        self._host_lengths = not (torchair.enabled or runner.is_sparse)
 
     def use_cache(self, visibility: Visibility) -> None:
         self.visibility = visibility
+        self._bounds = Bounds(visibility.max_entries)
         (table,) = self._runner.block_tables.block_tables
         self._forward.use_cache(visibility, table.gpu)
 
@@ -96,15 +100,18 @@ class DecodeStep:
 
     def verify(self, batch: DecodeBatch) -> None:
         runner, visibility, live = self._runner, self.visibility, batch.query_lens > 0
-        blocks = runner.block_tables.num_blocks.np[0, batch.indices]
-        allocated = blocks * visibility.block_size * visibility.shard.size
+        blocks = runner.block_tables.num_blocks.np[0].take(batch.indices)
+        allocated = blocks * (visibility.block_size * visibility.shard.size)
         capacity = np.minimum(allocated, runner.max_model_len) * live
-        self._rows[batch.size].upload(batch, capacity, runner.sampler.sampling_states)
+        self._uploader.upload(self._rows[batch.size], batch, capacity)
         if self._exact:
-            self._starts = self._exact_lengths(batch)
-        else:
-            self._starts = self._states.num_computed_tokens_np[batch.indices] * live
-        self._verifier.lengths.values = visibility.lengths(self._starts, self._width)
+            lengths = visibility.lengths(self._exact_lengths(batch), self._width)
+            self._verifier.lengths.values = lengths
+        elif self._host_lengths:
+            starts = self._states.num_computed_tokens_np.take(batch.indices) * live
+            # One list serves the target and every draft pass.
+            needed = visibility.shard.count(starts + 2 * self._width)
+            self._verifier.lengths.values = self._bounds.covering(needed)
         self._run(batch.size, (Stage.TARGET,))
 
     def sample(self, batch: DecodeBatch, grammar: GrammarOutput | None) -> SamplerOutput:
@@ -171,13 +178,12 @@ class DecodeStep:
 
     def _finish(self, batch: DecodeBatch, sampling: Stage) -> None:
         for stages in self._after_target(sampling):
-            if self._drafter is not None and Stage.DRAFT in stages:
+            if self._drafter is not None and self._host_lengths and Stage.DRAFT in stages:
+                ends = batch.query_lens  # Unread unless lengths are exact.
                 if self._exact:
                     self.forget_lengths()
                     # A padding row drafts as if it had accepted one token.
                     ends = self._exact_lengths(batch).clip(min=1)
-                else:
-                    ends = self._starts + self._width
                 self._drafter.set_lengths(self.visibility, self._verifier.lengths.values, ends)
             self._run(batch.size, stages)
 
@@ -186,6 +192,7 @@ class DecodeStep:
         if self._drafter is None:
             return self._states.num_computed_tokens_np[batch.indices] * (batch.query_lens > 0)
         if not self._read_back.keys() >= set(batch.req_ids):
+            self.length_reads += 1
             lengths = self._states.num_computed_tokens.gpu.cpu().numpy()[batch.live_indices]
             self._read_back = dict(zip(batch.req_ids, lengths.tolist(), strict=True))
         padding = [0] * (batch.size - len(batch.req_ids))

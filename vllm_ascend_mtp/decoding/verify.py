@@ -39,7 +39,6 @@ class Verifier:
         if rows.drafts.shape[1]:
             drafts = states.draft_tokens.index_select(0, indices)
             rows.drafts.copy_(drafts.masked_fill(~in_query[:, 1:], -1))
-            rows.num_verified.copy_((rows.drafts >= 0).sum(dim=1))
             newest = torch.cat([newest, rows.drafts.clamp(min=0)], dim=1)
         rows.input_ids.copy_(newest)
 

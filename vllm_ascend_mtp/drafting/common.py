@@ -14,7 +14,7 @@ from vllm_ascend_mtp.decoding.forward import as_on_first_pcp_rank
 
 class Drafter(Protocol):
     def set_lengths(self, visibility: Visibility, verified: list[int], ends: np.ndarray) -> None:
-        """`ends` are the requests' lengths once this step's tokens are accepted, or bounds."""
+        """Bounds in `verified` cover the drafts too. Exact ones go on from `ends`."""
 
     def draft(self, rows: StepBuffers) -> None:
         """Device work only, so that it can be captured."""

@@ -27,7 +27,7 @@ class MtpDrafter:
     def set_lengths(self, visibility: Visibility, verified: list[int], ends: np.ndarray) -> None:
         self._lengths[0].values = verified
         for step, lengths in enumerate(self._lengths[1:]):
-            lengths.values = visibility.lengths(ends + step, 1)
+            lengths.values = visibility.lengths(ends + step, 1) if visibility.exact else verified
 
     def draft(self, rows: StepBuffers) -> None:
         # The first pass redoes every verified position from the target's states, so that the

@@ -33,9 +33,12 @@ def paged_attention(lengths: HostLengths, **arguments: Any) -> tuple[torch.Tenso
 class _AttentionTask:
     lengths: HostLengths
     arguments: dict[str, Any]
-    ready: torch_npu.npu.ExternalEvent
     bound: list[int] = field(default_factory=list)
     handle: Any = None
+
+    @property
+    def is_stale(self) -> bool:
+        return self.bound != self.lengths.values
 
     def launch(self) -> None:
         self.bound = self.lengths.values
@@ -44,20 +47,29 @@ class _AttentionTask:
         )
 
 
+@dataclass
+class _Gate:
+    """Where a replay waits until the host has rebound the attention tasks that follow."""
+
+    event: torch_npu.npu.ExternalEvent
+    tasks: list[_AttentionTask] = field(default_factory=list)
+
+
 class AclGraphs:
     """Graphs that never run at the same time, and so share one memory pool."""
 
     mode = "ACL"
 
-    def __init__(self) -> None:
+    def __init__(self, rebinds_every_step: bool = False) -> None:
+        self._gates_every_task = rebinds_every_step
         self.replays = 0
         self.updates = 0
-        self._graphs: dict[str, tuple[torch_npu.npu.NPUGraph, list[_AttentionTask]]] = {}
+        self._graphs: dict[str, tuple[torch_npu.npu.NPUGraph, list[_Gate]]] = {}
         self._pool = torch_npu.npu.graph_pool_handle()
         self._capture_stream = torch_npu.npu.Stream()
         # One stream for all graphs: updates on several can cross and deadlock.
         self._update_stream = torch_npu.npu.Stream()
-        self._tasks: list[_AttentionTask] = []
+        self._gates: list[_Gate] = []
         self._shared: dict[Hashable, torch.Tensor] = {}
         self._workspace: torch.Tensor | None = None
 
@@ -68,44 +80,58 @@ class AclGraphs:
         return len(self._graphs)
 
     def capture(self, name: str, program: Program) -> None:
-        graph, self._tasks = torch_npu.npu.NPUGraph(), []
+        graph, self._gates = torch_npu.npu.NPUGraph(), []
         token = _capturing.set(self)
         try:
             with torch_npu.npu.graph(graph, pool=self._pool, stream=self._capture_stream):
                 program()
         finally:
             _capturing.reset(token)
-        self._graphs[name] = graph, self._tasks
+        self._graphs[name] = graph, self._gates
 
     def replay(self, name: str) -> None:
-        """Start the graph, then release its attention tasks while the layers before them run."""
-        graph, tasks = self._graphs[name]
-        stream = self._update_stream
-        # An update must not overtake the replay before this one.
-        stream.wait_stream(torch_npu.npu.current_stream())
-        graph.replay()
+        """Every replay needs every gate opened, even when no length has changed."""
+        graph, gates = self._graphs[name]
         self.replays += 1
+        if not gates:
+            graph.replay()
+            return
+        current = torch_npu.npu.current_stream()
+        if not any(task.is_stale for gate in gates for task in gate.tasks):
+            for gate in gates:
+                gate.event.record(current)
+            graph.replay()
+            return
+        # Start the graph, then rebind its tasks while the layers before them run.
+        stream = self._update_stream
+        stream.wait_stream(current)  # An update must not overtake the replay before this one.
+        graph.replay()
         with torch_npu.npu.stream(stream):
-            for task in tasks:
-                if task.bound != task.lengths.values:
-                    torch_npu.npu.graph_task_update_begin(stream, task.handle)
-                    task.launch()
-                    torch_npu.npu.graph_task_update_end(stream)
-                    self.updates += 1
-                # The replay waits for this even when nothing changed.
-                task.ready.record(stream)
+            for gate in gates:
+                for task in gate.tasks:
+                    if task.is_stale:
+                        torch_npu.npu.graph_task_update_begin(stream, task.handle)
+                        task.launch()
+                        torch_npu.npu.graph_task_update_end(stream)
+                        self.updates += 1
+                gate.event.record(stream)
 
     def capture_attention(
         self, lengths: HostLengths, arguments: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        # A task keeps its tensors alive, so all layers pass theirs through the same few.
-        for name in ("query", "query_rope"):
-            if (tensor := arguments.get(name)) is not None:
-                arguments[name] = self._share(name, tensor.shape, tensor.dtype).copy_(tensor)
+        # A task that owned its tensors would keep every layer's out of the graph's pool.
+        arguments = arguments | {
+            name: torch_npu._C._weak_ref_tensor(arguments[name])
+            for name in ("query", "query_rope")
+            if arguments.get(name) is not None
+        }
         query = arguments["query"]
         requests, width, heads, _ = query.shape
         lse_shape = (requests, heads, width, 1) if arguments["return_softmax_lse"] else (1,)
-        out = self._share("out", query.shape, query.dtype)
+        out_shape = query.shape
+        if arguments["input_layout"].endswith("_NBSD"):
+            out_shape = query.permute(2, 0, 1, 3).shape
+        out = self._share("out", out_shape, query.dtype)
         lse = self._share("lse", lse_shape, torch.float32)
         workspace = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
             **arguments, actual_seq_kvlen=lengths.values
@@ -115,14 +141,24 @@ class AclGraphs:
         arguments |= {"workspace": self._workspace, "out": [out, lse]}
 
         stream = torch_npu.npu.current_stream()
-        task = _AttentionTask(lengths, arguments, torch_npu.npu.ExternalEvent())
-        task.ready.wait(stream)
-        task.ready.reset(stream)
+        task = _AttentionTask(lengths, arguments)
+        self._gate(stream).tasks.append(task)
         torch_npu.npu.graph_task_group_begin(stream)
         task.launch()
         task.handle = torch_npu.npu.graph_task_group_end(stream)
-        self._tasks.append(task)
         return out, lse
+
+    def _gate(self, stream: torch_npu.npu.Stream) -> _Gate:
+        """Where rebinding is rare, each gate serves twice as many tasks as the one before.
+
+        That takes 6 records for 61 layers, and the first layers still run during the rebinding.
+        """
+        gates = self._gates
+        if self._gates_every_task or not gates or len(gates[-1].tasks) == 1 << (len(gates) - 1):
+            gates.append(_Gate(torch_npu.npu.ExternalEvent()))
+            gates[-1].event.wait(stream)
+            gates[-1].event.reset(stream)
+        return gates[-1]
 
     def _share(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         key = role, tuple(shape), dtype

@@ -1,11 +1,13 @@
 """Block tables that the device reaches as tensors instead of through raw pointers."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
 from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
 from vllm_ascend_mtp.kernels.indexing import locate, read_clamped, span_lengths
@@ -42,7 +44,8 @@ class TensorBlockTables(BlockTables):
                 table.gpu.index_fill_(0, rows, 0)
             self._reassigned_rows.clear()
         for table in self.block_tables:
-            table.apply_write()
+            if table._staged_write_indices:
+                _write_staged(table)
 
     def gather_block_tables(
         self,
@@ -93,3 +96,19 @@ class TensorBlockTables(BlockTables):
             slots = blocks * block_size + entries % block_size
             out[group, : len(positions)] = slots.masked_fill_(~stored, NO_SLOT)
         return out[:, :num_tokens_padded]
+
+
+def _write_staged(table: StagedWriteTensor) -> None:
+    """In two launches, since in a large batch some request gains a block at nearly every step."""
+    width, ends = table.gpu.shape[1], table._staged_write_cu_lens
+    places = [
+        row * width + start + offset
+        for row, start, begin, end in zip(
+            table._staged_write_indices, table._staged_write_starts, [0, *ends], ends, strict=False
+        )
+        for offset in range(end - begin)
+    ]
+    blocks = list(chain.from_iterable(table._staged_chunks()))
+    both = async_tensor_h2d([places, blocks], device=table.device, dtype=torch.int32)
+    table.gpu.view(-1).index_put_((both[0],), both[1])
+    table.clear_staged_writes()

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from vllm_ascend_mtp import probe
 from vllm_ascend_mtp.decoding.step import DecodeStep
 
@@ -14,33 +10,40 @@ _EAGER = "eager_model_launches"
 
 
 class StepLedger:
-    """Counts beneath the plugin where a probe lets it, and otherwise what the plugin itself did."""
+    """Counts beneath the plugin where a probe lets it, and otherwise what the plugin itself did.
+
+    Enter it for each part of a decode step. What vLLM does between the parts is its own.
+    """
 
     def __init__(self, step: DecodeStep) -> None:
         self._step = step
-        self._total: Counter[str] = Counter()
-        self._open: Counter[str] = Counter()
+        self._counted = [name for name in _COUNTS if name in self._read()]
+        self._total = dict.fromkeys(["decode_steps", "eager_decode_steps", *self._counted], 0)
+        self._exported = self._total | {"length_reads": 0}
+        self._ran_eagerly = False
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Around each part of a decode step. What vLLM does between them is its own."""
-        before = self._read()
-        yield
-        self._open.update({name: count - before[name] for name, count in self._read().items()})
+    def __enter__(self) -> None:
+        self._before = self._read()
+
+    def __exit__(self, *_: object) -> None:
+        before, after = self._before, self._read()
+        self._ran_eagerly |= after[_EAGER] > before[_EAGER]
+        for name in self._counted:
+            self._total[name] += after[name] - before[name]
 
     def close_step(self) -> None:
-        self._total.update(
-            self._open, decode_steps=1, eager_decode_steps=int(self._open[_EAGER] > 0)
-        )
-        self._open = Counter()
+        self._total["decode_steps"] += 1
+        self._total["eager_decode_steps"] += self._ran_eagerly
+        self._ran_eagerly = False
 
     def report(self) -> dict[str, int | None]:
-        countable = self._read()
-        return {
-            "decode_steps": self._total["decode_steps"],
-            "eager_decode_steps": self._total["eager_decode_steps"],
-            **{name: self._total[name] if name in countable else None for name in _COUNTS},
-        }
+        return {**dict.fromkeys(_COUNTS), **self._total}
+
+    def export(self) -> dict[str, int]:
+        """What has been counted since the last export, which under DP includes idle steps."""
+        before = self._exported
+        self._exported = now = self._total | {"length_reads": self._step.length_reads}
+        return {name: now[name] - before[name] for name in now}
 
     def _read(self) -> dict[str, int]:
         if probe.attached is not None:

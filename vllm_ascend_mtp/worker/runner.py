@@ -22,6 +22,7 @@ from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.decoding.batch import DecodeBatch, holds_prefill
 from vllm_ascend_mtp.decoding.step import DecodeStep
 from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
+from vllm_ascend_mtp.metrics import as_graph_statistics
 from vllm_ascend_mtp.settings import Settings
 from vllm_ascend_mtp.support import is_sparse, refuse_model
 from vllm_ascend_mtp.worker.ledger import StepLedger
@@ -104,7 +105,7 @@ class AscendRunner(GPUModelRunner):
             prefills = holds_prefill(scheduled, self.req_states, self._takes_arrivals)
             prefills, requests = self._agree(prefills, len(scheduled.num_scheduled_tokens))
             if not prefills:
-                with self.ledger.counting():
+                with self.ledger:
                     self._start_decode_step(scheduled, requests)
                 return None
             self.decode_step.forget_lengths()
@@ -117,9 +118,15 @@ class AscendRunner(GPUModelRunner):
         decoding, self._decoding = self._decoding, None
         if decoding is None:
             return super().sample_tokens(grammar_output)
-        with self.ledger.counting():
+        with self.ledger:
             output = self._finish_decode_step(*decoding, grammar_output)
         self.ledger.close_step()
+        batch, scheduled = decoding
+        output.model_runner_output.cudagraph_stats = as_graph_statistics(
+            self.ledger.export(),
+            scheduled.total_num_scheduled_tokens,
+            batch.size * self.decode_query_len,
+        )
         return output
 
     @torch.inference_mode()
@@ -129,7 +136,7 @@ class AscendRunner(GPUModelRunner):
         if prefills:
             self._dummy_run(self.decode_query_len, uniform_decode=True)
         elif requests:
-            with self.ledger.counting():
+            with self.ledger:
                 self.decode_step.idle(requests)
             self.ledger.close_step()
 
@@ -164,7 +171,7 @@ class AscendRunner(GPUModelRunner):
         rows = self.decode_step.live_rows(batch)
         verified = None
         if self.speculator is not None:
-            verified = rows.num_verified
+            verified = torch.from_numpy(batch.query_lens[: len(batch.req_ids)] - 1)
             drafts = rows.drafts  # Only their count matters unless a grammar must see them.
             if batch.has_structured_output_reqs:
                 drafts = self.req_states.draft_tokens.index_select(0, rows.indices)

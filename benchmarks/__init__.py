@@ -1,0 +1,1 @@
+"""`make bench`: what a steady decode step costs, beside a baseline in the same run."""
