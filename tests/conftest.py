@@ -7,7 +7,7 @@ import torch
 pytest.register_assert_rewrite("tests.harness")
 
 import vllm_ascend_mtp  # noqa: E402
-from tests.demo_checkpoint import demo_model  # noqa: E402, F401
+from tests.demo_checkpoint import demo_family, demo_model, demo_parser  # noqa: E402, F401
 from tests.harness.server import ENVIRONMENT, SIMULATE  # noqa: E402
 
 SIMULATOR_TESTS = Path(__file__).parent / "simulator"
@@ -46,7 +46,7 @@ def lane(item):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(lane(item)))
-        if "demo_model" in item.fixturenames:
+        if {"demo_model", "demo_parser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if config.getoption("npu") and item.get_closest_marker("simulated"):
             item.add_marker(pytest.mark.skip(reason="needs the simulator"))

@@ -1,31 +1,57 @@
-"""The trained demo model, made once and kept until its sources change."""
+"""The trained demo models, made once and kept until their sources change."""
 
 import hashlib
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
+from vllm_ascend_mtp import cli
+
 REPOSITORY = Path(__file__).resolve().parents[1]
-RECIPE = "demo_model", "initial_weights", "language", "training", "vocabulary"
+RECIPES = {
+    "deepseek-v3": ("demo_model", "initial_weights", "language", "training", "vocabulary"),
+    "page-parser": tuple(
+        f"parser/{name}"
+        for name in ("checkpoint", "examples", "model", "pages", "tokens", "training")
+    ),
+}
 
 
-def training_sources_hash():
+def trained(family):
     digest = hashlib.sha256()
-    for name in RECIPE:
+    for name in RECIPES[family]:
         digest.update((REPOSITORY / "vllm_ascend_mtp" / "reference" / f"{name}.py").read_bytes())
-    return digest.hexdigest()[:12]
+    directory = REPOSITORY / ".cache" / f"{family}-{digest.hexdigest()[:12]}"
+    directory.parent.mkdir(exist_ok=True)
+    with FileLock(directory.with_name(f"{family}.lock")):
+        if not directory.exists():
+            command = [sys.executable, "-m", "vllm_ascend_mtp.cli", "demo-model", directory]
+            subprocess.run([*command, "--family", family], check=True)
+    return directory
 
 
 @pytest.fixture(scope="session")
 def demo_model():
-    cache = REPOSITORY / ".cache"
-    cache.mkdir(exist_ok=True)
-    directory = cache / f"demo-model-{training_sources_hash()}"
-    with FileLock(cache / "demo-model.lock"):
-        if not directory.exists():
-            command = [sys.executable, "-m", "vllm_ascend_mtp.cli", "demo-model", directory]
-            subprocess.run(command, check=True)
-    return directory
+    return trained("deepseek-v3")
+
+
+@pytest.fixture(scope="session")
+def demo_parser():
+    return trained("page-parser")
+
+
+@pytest.fixture(scope="session")
+def demo_family(demo_model, tmp_path_factory):
+    @cache
+    def make(family, quantized=None):
+        directory = tmp_path_factory.mktemp(family)
+        flags = ["--family", family, "--base", str(demo_model)]
+        flags += ["--quantize", quantized] if quantized else []
+        assert cli.main(["demo-model", str(directory), *flags]) == 0
+        return directory
+
+    return make

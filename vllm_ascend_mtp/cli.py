@@ -5,13 +5,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_mtp.commands import CommandError, demo_model, doctor
+from vllm_ascend_mtp.commands import CommandError, demo_model, doctor, preflight
 
-_COMMANDS = {"demo-model": demo_model, "doctor": doctor}
+_COMMANDS = {"demo-model": demo_model, "doctor": doctor, "preflight": preflight}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and "other_flags" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.other_flags = unknown
     # SIGTERM unwinds as Ctrl-C does, so that a command can clean up.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -8,7 +8,8 @@ import torch
 import torch_npu
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_ascend_mtp import support
+from vllm_ascend_mtp import migration, support
+from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.settings import AREA_TILING, Settings
 from vllm_ascend_mtp.transfer.config import configure_transfer
@@ -111,18 +112,30 @@ class AscendPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
         from vllm_ascend_mtp import rebinding
+        from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
 
         rebinding.refuse_configs_without_mtp_layers()
         rebinding.add_ledger_to_metrics()
+        rebinding.migrate_speculative_configs()
+        rebinding.scale_16_bit_images()
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        migration.migrate_environment()
+        super().validate_environ(hard_fail)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from vllm_ascend_mtp.quantization.config import configure_quantization
+
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
         if vllm_config.model_config and support.is_sparse(vllm_config.model_config):
             vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
+        configure_quantization(vllm_config)
+        migration.migrate_config(vllm_config)
         support.check(vllm_config)
         Settings.of(vllm_config)
 
@@ -131,6 +144,7 @@ class AscendPlatform(Platform):
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         vllm_config.kernel_config.enable_jit_warmup = False
+        configure_branching(vllm_config)
         configure_transfer(vllm_config)
 
     @classmethod

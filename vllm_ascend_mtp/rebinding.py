@@ -4,14 +4,18 @@ import pkgutil
 from typing import Any
 
 import torch_npu
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
+from vllm.multimodal import media, parse
 from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
 from vllm_ascend_mtp.metrics import LedgerStatLogger
+from vllm_ascend_mtp.migration import migrate_speculation
 from vllm_ascend_mtp.support import refuse_missing_mtp_layer
+from vllm_ascend_mtp.vision.depth import convert_at_any_depth
 
 REBINDINGS: dict[str, object] = {
     # The runner and its grammar worker reach for CUDA's streams by name.
@@ -47,6 +51,23 @@ def refuse_configs_without_mtp_layers() -> None:
 def add_ledger_to_metrics() -> None:
     """A logger given by entry point would load on every platform, and undo --disable-log-stats."""
     loggers.PrometheusStatLogger = LedgerStatLogger
+
+
+def migrate_speculative_configs() -> None:
+    """vLLM refuses a key that it has dropped before the platform is shown the config."""
+    stock = EngineArgs.create_speculative_config
+
+    def create(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        migrate_speculation(arguments)
+        return stock(arguments, *args, **kwargs)
+
+    if stock.__module__ != __name__:
+        EngineArgs.create_speculative_config = create
+
+
+def scale_16_bit_images() -> None:
+    """vLLM converts an image as it loads it, before any processor of ours sees its depth."""
+    media.image.convert_image_mode = parse.convert_image_mode = convert_at_any_depth
 
 
 def apply() -> None:

@@ -109,7 +109,6 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
-        (config.attention_config.backend, "choosing an attention backend", "--attention-backend"),
         (cache.cache_dtype != "auto", "a cache dtype of its own", "--kv-cache-dtype"),
         (model.enable_prompt_embeds, "a prompt of embeddings", "--enable-prompt-embeds"),
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
@@ -199,23 +198,18 @@ def _check_speculation(config: VllmConfig) -> None:
     spec = config.speculative_config
     if spec is None:
         return
-    if spec.method != "mtp":
-        refuse(f"speculative method {spec.method!r} is not supported", 'Use "method": "mtp"')
+    if (method := spec.custom_method or spec.method) not in ("mtp", "medusa"):
+        refuse(f"speculative method {method!r} is not supported", 'Use "method": "mtp" or "medusa"')
     if spec.num_speculative_tokens > MAX_DRAFT_TOKENS:
         refuse(
             f"num_speculative_tokens is {spec.num_speculative_tokens}, but the attention operator "
             f"takes {1 + MAX_DRAFT_TOKENS} query tokens a request",
             f"Use {MAX_DRAFT_TOKENS} or fewer",
         )
-    if not _has_mtp_layer(spec.draft_model_config):
-        refuse_missing_mtp_layer()
-    if spec.draft_model_config.hf_config.num_nextn_predict_layers > 1:
-        refuse_model("several MTP layers")
-    if spec.draft_model_config.architecture not in MTP_ARCHITECTURES:
-        refuse(
-            f"the MTP layer is a {spec.draft_model_config.architecture}, which is not supported",
-            "Serve a DeepSeek or a GLM, or remove --speculative-config",
-        )
+    if method == "mtp":
+        _check_mtp_layer(spec.draft_model_config)
+    elif config.parallel_config.prefill_context_parallel_size > 1:
+        refuse("Medusa heads are not supported under PCP", "Remove --prefill-context-parallel-size")
     dcp = config.parallel_config.decode_context_parallel_size
     for key, in_use in {
         "draft_sample_method": spec.draft_sample_method != "greedy",
@@ -233,6 +227,18 @@ def _check_speculation(config: VllmConfig) -> None:
     }.items():
         if in_use:
             refuse(f"this value of {key} is not supported", "Remove it from --speculative-config")
+
+
+def _check_mtp_layer(draft: ModelConfig) -> None:
+    if not _has_mtp_layer(draft):
+        refuse_missing_mtp_layer()
+    if draft.hf_config.num_nextn_predict_layers > 1:
+        refuse_model("several MTP layers")
+    if draft.architecture not in MTP_ARCHITECTURES:
+        refuse(
+            f"the MTP layer is a {draft.architecture}, which is not supported",
+            "Serve a DeepSeek or a GLM, or remove --speculative-config",
+        )
 
 
 def _has_mtp_layer(draft: ModelConfig) -> bool:

@@ -79,5 +79,6 @@ class ObservedWorker(AscendWorker):
         return int(cache.ne(0).any(dim=-1).sum())
 
     def cache_checksum(self):
-        caches = self.model_runner.kv_caches
+        """Without block 0, which belongs to no request, and which padding may write to."""
+        caches = [cache[1:] for cache in self.model_runner.kv_caches]
         return [int(cache.cpu().view(torch.int16).long().sum()) for cache in caches]

@@ -43,7 +43,7 @@ class Indexer:
 
     def remember(self, keys: torch.Tensor, slots: torch.Tensor) -> None:
         # This operator cannot skip a token. Slot 0 is in the block that vLLM gives to no request.
-        slots, block_size = slots.clamp(min=0), self.cache.entries.shape[1]
+        slots, block_size = slots[: len(keys)].clamp(min=0), self.cache.entries.shape[1]
         places = torch.stack([slots // block_size, slots % block_size], dim=1)
         torch_npu.npu_scatter_nd_update_(self.cache.entries, places, keys[: len(slots)])
 

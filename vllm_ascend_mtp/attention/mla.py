@@ -17,7 +17,10 @@ from vllm_ascend_mtp.attention.mla_cache import CacheLayer, CompanionBackend, La
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
+from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
+from vllm_ascend_mtp.quantization.linear import float_weight
+from vllm_ascend_mtp.settings import Settings
 from vllm_ascend_mtp.support import refuse_model
 
 
@@ -54,6 +57,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim, CompanionBackend)
         config = get_current_vllm_config()
         self._context_workspace = context_workspace(config)
+        self._may_fuse = Settings.of(config).enable_mlapo
+        self.prolog: Prolog | None = None
         self._sparse = None
         if mla_modules.is_sparse:
             self._sparse = SparseAttention(config, mla_modules, prefix)
@@ -63,9 +68,11 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
 
     def process_weights_after_loading(self) -> None:
         """Split the up-projection by head, for absorbed attention."""
-        weight = self.parts.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
+        weight = float_weight(self.parts.kv_b_proj).unflatten(0, (self.num_heads, -1))
         self.key_up = weight[:, : self.nope_width].contiguous()
         self.value_up = weight[:, self.nope_width :].transpose(1, 2).contiguous()
+        if self._may_fuse and fits_prolog(self.parts, self.num_heads):
+            self.prolog = Prolog(self.parts)
 
     def forward(
         self,
@@ -74,10 +81,12 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         llama_4_scaling: torch.Tensor | None = None,
     ) -> torch.Tensor:
         plans = get_forward_context().attn_metadata
-        if plans is None:
+        plan = plans and plans[self.latent_cache.layer_name]
+        if plan is None:
             out = self._profile(hidden_states)
+        elif self.prolog is not None and plan.reads_only_the_cache and llama_4_scaling is None:
+            out = self._attend_fused(self.prolog, hidden_states, positions, plan)
         else:
-            plan = plans[self.latent_cache.layer_name]
             out = self._attend(hidden_states, positions, llama_4_scaling, plan)
         return self.parts.o_proj(out.flatten(1))[0]
 
@@ -92,7 +101,9 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     def _project(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Queries by head, what the cache will be made of, and the latent behind the queries."""
         parts = self.parts
-        if self.q_lora_rank is None:
+        if self.prolog is not None:
+            query, compressed, query_latent = self.prolog.project(hidden_states)
+        elif self.q_lora_rank is None:
             query_latent, query = hidden_states, parts.q_proj(hidden_states)[0]
             compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
         else:
@@ -100,6 +111,29 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             query_latent = parts.q_a_layernorm(both[:, : self.q_lora_rank])
             query, compressed = parts.q_b_proj(query_latent)[0], both[:, self.q_lora_rank :]
         return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous(), query_latent
+
+    def _attend_fused(
+        self,
+        prolog: Prolog,
+        hidden_states: torch.Tensor,
+        positions: torch.Tensor,
+        plan: AttentionPlan,
+    ) -> torch.Tensor:
+        rows = plan.sparse or plan.paged
+        assert rows is not None
+        real = slice(0, rows.num_tokens)
+        cos_sin = [part[real] for part in self._rotation(positions, plan)]
+        selects = plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
+        queries, query_latent = prolog(
+            hidden_states[real], self.key_up, cos_sin, plan.slots[real], self._cache, selects
+        )
+        if plan.sparse is not None:
+            self._select(hidden_states[real], query_latent, positions, cos_sin, plan)
+        return join([self._attend_absorbed(queries, None, rows)], len(hidden_states))
+
+    @property
+    def _cache(self) -> Entries:
+        return self.latent_cache.entries, self.rope_cache.entries
 
     def _attend(
         self,
@@ -134,9 +168,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             absorbed = some._replace(query=_project_heads(some.query, self.key_up))
             outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), rows))
         if plan.prefill is not None:
-            cache = self.latent_cache.entries, self.rope_cache.entries
             outputs.append(
-                attend_prefill(queries, own, cache, self._expand, plan.prefill, self.scale)
+                attend_prefill(queries, own, self._cache, self._expand, plan.prefill, self.scale)
             )
         return join(outputs, tokens)
 
@@ -188,7 +221,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         return latent.squeeze(1), rope.squeeze(1)
 
     def _attend_absorbed(
-        self, queries: Queries, own: Keys, rows: PagedRows | SparseRows
+        self, queries: Queries, own: Keys | None, rows: PagedRows | SparseRows
     ) -> torch.Tensor:
         latents = self.latent_cache.entries
         cache = Keys(latents, latents, self.rope_cache.entries)

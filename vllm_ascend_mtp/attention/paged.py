@@ -30,7 +30,7 @@ _EMPTY_LSE = -1e30
 
 
 def attend_paged(
-    queries: Queries, cache: Keys, own: Keys, rows: PagedRows, scale: float
+    queries: Queries, cache: Keys, own: Keys | None, rows: PagedRows, scale: float
 ) -> torch.Tensor:
     """`[tokens, heads, D]` queries over `[blocks, block size, KV heads, D]` caches.
 
@@ -41,7 +41,8 @@ def attend_paged(
         return rows.to_tokens(over_cache(queries, cache, rows, scale, with_lse=False).out)
     over_shard = partial(over_cache, cache=cache, rows=rows, scale=scale, with_lse=True)
     parts = across_shards(queries, over_shard, rows.blind)
-    if rows.mask is None:
+    if rows.needs_own_keys:
+        assert own is not None
         parts.append(over_own(queries, each(own, rows.to_rows), scale, **_causal(rows)))
     return rows.to_tokens(merge(parts).out.to(queries.query.dtype))
 

@@ -29,6 +29,11 @@ class PagedRows:
     def num_tokens(self) -> int:
         return len(self.block_table) * self.width if self.unpad is None else len(self.unpad)
 
+    @property
+    def needs_own_keys(self) -> bool:
+        """Without a mask, a shard supplies only what came before the step."""
+        return self.mask is None and self.blind is not None
+
     def to_rows(self, tokens: torch.Tensor) -> torch.Tensor:
         rows = tokens[: self.num_tokens] if self.pad is None else tokens.index_select(0, self.pad)
         return rows.contiguous().unflatten(0, (-1, self.width))
@@ -88,3 +93,8 @@ class AttentionPlan:
     """The tokens are one PCP rank's share, and `slots` cover those of all ranks."""
     rotations: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = field(default_factory=dict)
     """Cosines and sines by rope table, looked up by the first layer for the rest."""
+
+    @property
+    def reads_only_the_cache(self) -> bool:
+        needs_own_keys = self.paged is not None and self.paged.needs_own_keys
+        return not (needs_own_keys or self.split or self.prefill is not None)

@@ -22,6 +22,7 @@ from vllm_ascend_mtp.decoding.extras import SamplingExtras
 from vllm_ascend_mtp.decoding.forward import RowsForward
 from vllm_ascend_mtp.decoding.verify import Verifier
 from vllm_ascend_mtp.drafting.common import Drafter
+from vllm_ascend_mtp.drafting.medusa import HeadSpeculator
 from vllm_ascend_mtp.drafting.mtp import MtpDrafter
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import CapturedGraph, Graphs
@@ -78,8 +79,10 @@ class DecodeStep:
         self._drafter: Drafter | None = None
         self._eager_drafter = False
         if (speculator := runner.speculator) is not None:
-            make = getattr(speculator, "make_drafter", partial(MtpDrafter, speculator.model))
-            self._drafter = make(self._forward, self._states.draft_tokens)
+            self._drafter = speculator
+            if not isinstance(speculator, HeadSpeculator):
+                drafts = self._states.draft_tokens
+                self._drafter = MtpDrafter(speculator.model, self._forward, drafts)
             self._eager_drafter = bool(runner.speculative_config.enforce_eager)
         self._read_back: dict[str, int] = {}
         self._uploader = Uploader(runner.sampler.sampling_states)

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch_npu
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_ascend_mtp.layers.exchange import MoeShape, can_dispatch, dispatch_group_name, is_a3
+from vllm_ascend_mtp.layers.experts import COUNTS, Experts, matrices
 from vllm_ascend_mtp.layers.routing import check_routing, route
+from vllm_ascend_mtp.layers.shared_expert import is_fusable, run_fused, side_by_side
+from vllm_ascend_mtp.settings import Settings
 from vllm_ascend_mtp.support import refuse_model
 
-_COUNTS = 1
-"""The operators' code for "tokens per expert", as against a running sum."""
 _BY_TOKEN = 2
 """The order of `npu_moe_finalize_routing`'s indices that `npu_moe_init_routing_v2` produces."""
 
@@ -47,12 +49,29 @@ class AscendMoERunner(MoERunner):
         holders = math.prod(group.world_size for group in self._token_holders)
         every_rank_differs = config.use_ep and holders == config.ep_size
         self._dispatch_group = dispatch_group_name() if every_rank_differs else None
+        self._settings = Settings.of(get_current_vllm_config())
+        shared = self._shared_experts
+        self._fuses_shared = shared is not None and is_fusable(shared._layer)
+
+    def process_weights_after_loading(self) -> None:
+        loaded = self.routed_experts
+        up, down = (
+            matrices(
+                getattr(loaded, f"{name}_weight"),
+                getattr(loaded, f"{name}_weight_scale", None),
+                loaded.params_dtype,
+                self._settings.weight_nz_mode,
+            )
+            for name in ("w13", "w2")
+        )
+        self._experts = Experts(up, down)
 
     def warm_up_dispatch(self, max_tokens: int) -> None:
         """Send the largest batch that takes the fused route, which no other warm-up need hit."""
         fitting = [n for n in range(1, max_tokens + 1) if self._dispatches(n)]
         if fitting:
-            tokens = self.routed_experts.w2_weight.new_zeros(fitting[-1], self._shape.hidden)
+            shape, experts = (fitting[-1], self._shape.hidden), self.routed_experts
+            tokens = experts.w2_weight.new_zeros(shape, dtype=experts.params_dtype)
             self._dispatch_and_combine(tokens, tokens.new_zeros(len(tokens), self._shape.experts))
 
     def _dispatches(self, tokens: int) -> bool:
@@ -69,15 +88,21 @@ class AscendMoERunner(MoERunner):
     def _run(
         self, tokens: torch.Tensor, router_logits: torch.Tensor, shared_input: torch.Tensor, *_: Any
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        if self.gate is not None:
-            router_logits = self.gate(tokens)[0]
-        if self._token_holders:
-            routed = self._run_across_ranks(tokens, router_logits)
-        else:
-            routed = self._run_local_experts(tokens, router_logits)
+        def routed() -> torch.Tensor:
+            logits = router_logits if self.gate is None else self.gate(tokens)[0]
+            if self._token_holders:
+                return self._run_across_ranks(tokens, logits)
+            return self._run_local_experts(tokens, logits)
+
+        def shared() -> torch.Tensor:
+            mlp = self._shared_experts._layer
+            return run_fused(mlp, shared_input) if self._fuses_shared else mlp(shared_input)
+
         if self._shared_experts is None:
-            return routed
-        return self._shared_experts._layer(shared_input), routed
+            return routed()
+        if self._settings.multistream_overlap_shared_expert:
+            return side_by_side(shared, routed)
+        return shared(), routed()
 
     def _run_across_ranks(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         own = padded = len(tokens)
@@ -96,16 +121,17 @@ class AscendMoERunner(MoERunner):
 
     def _run_local_experts(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         weights, ids = route(self.routed_experts, logits)
-        rows, row_of_choice, counts, _ = torch_npu.npu_moe_init_routing_v2(
+        rows, row_of_choice, counts, row_scales = torch_npu.npu_moe_init_routing_v2(
             tokens.contiguous(),
             ids,
             active_num=ids.numel(),
             expert_num=self._shape.experts,
-            expert_tokens_num_type=_COUNTS,
+            expert_tokens_num_type=COUNTS,
             expert_tokens_num_flag=True,
+            quant_mode=1 if self._experts.up.takes_int8 else -1,
             active_expert_range=self._local_experts,
         )
-        out = self._swiglu_by_expert(rows, counts)
+        out = self._experts(rows, row_scales, counts)
         return torch_npu.npu_moe_finalize_routing(
             out, None, None, None, weights.to(out.dtype), row_of_choice, ids, _BY_TOKEN
         )
@@ -120,10 +146,17 @@ class AscendMoERunner(MoERunner):
         )
         # A2 weighs the experts' outputs by what dispatch carried along; A3 has no use for that.
         carried = None if is_a3(self._chip) else weights
-        rows, _, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
-            tokens.contiguous(), ids, *layout, expert_scales=carried, expert_token_nums_type=_COUNTS
+        rows, row_scales, assist, counts, sent, _, scales = (
+            torch_npu.npu_moe_distribute_dispatch_v2(
+                tokens.contiguous(),
+                ids,
+                *layout,
+                expert_scales=carried,
+                quant_mode=2 if self._experts.up.takes_int8 else 0,
+                expert_token_nums_type=COUNTS,
+            )
         )
-        out = self._swiglu_by_expert(rows, counts)
+        out = self._experts(rows, row_scales, counts)
         return torch_npu.npu_moe_distribute_combine_v2(
             out,
             ids,
@@ -133,18 +166,3 @@ class AscendMoERunner(MoERunner):
             *layout,
             expand_scales=None if carried is None else scales,
         )
-
-    def _swiglu_by_expert(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        def multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-            return torch_npu.npu_grouped_matmul(
-                [inputs],
-                [weight.transpose(1, 2)],
-                group_list=counts,
-                split_item=2,
-                group_type=0,
-                # The operator wants a running sum for one expert, and there it equals the count.
-                group_list_type=_COUNTS if len(counts) > 1 else 0,
-            )[0]
-
-        experts = self.routed_experts
-        return multiply(torch_npu.npu_swiglu(multiply(rows, experts.w13_weight)), experts.w2_weight)

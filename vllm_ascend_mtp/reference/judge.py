@@ -57,7 +57,10 @@ class Verdict:
 
 
 class Judge:
-    """The target is `transformers`' own, so any causal model will do. Drafts need DeepSeek-V3."""
+    """The target is `transformers`' own, so any causal model will do.
+
+    Drafts need a DeepSeek or a GLM.
+    """
 
     def __init__(self, model: str | Path, margin: float = MARGIN) -> None:
         self.model = model

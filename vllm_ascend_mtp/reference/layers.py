@@ -1,4 +1,4 @@
-"""A DeepSeek-V3 decoder layer in plain torch, with the checkpoints' parameter names.
+"""A DeepSeek or GLM decoder layer in plain torch, with the checkpoints' parameter names.
 
 The layer leaves it to its caller to say which entries a query sees: the target attends causally,
 the drafter to its context and its own earlier steps.
@@ -33,10 +33,15 @@ def norm(config: Config, width: int | None = None) -> nn.RMSNorm:
 
 
 class Rope:
-    """Rotates adjacent pairs of channels, each taken as a complex number."""
+    """Rotates pairs of the leading channels, each taken as a complex number.
 
-    def __init__(self, config: Config) -> None:
-        parameters, width = config.rope_parameters, config.qk_rope_head_dim
+    A pair is adjacent, or with `in_halves` lies half the rotated width apart. Either way it comes
+    out adjacent, which changes no product of a query and a key.
+    """
+
+    def __init__(self, config: Config, width: int, in_halves: bool = False) -> None:
+        parameters = config.rope_parameters
+        self.width, self.in_halves = width, in_halves
         self.frequencies = parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
         self.magnitude = self.softmax_gain = 1.0
         if parameters["rope_type"] != "default":
@@ -46,17 +51,51 @@ class Rope:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         turns = self.magnitude * torch.exp(1j * positions[:, None] * self.frequencies)
-        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
-        return torch.view_as_real(pairs * turns).flatten(-2)
+        turning, still = x.tensor_split([self.width], dim=-1)
+        pairs = (
+            turning.unflatten(-1, (2, -1)).mT if self.in_halves else turning.unflatten(-1, (-1, 2))
+        )
+        turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * turns)
+        return torch.cat([turned.flatten(-2), still], dim=-1)
+
+
+class Indexer(nn.Module):
+    """Ranks the entries of a sparse layer, whose queries attend only to the best."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        heads, width = config.index_n_heads, config.index_head_dim
+        self.top_k = config.index_topk
+        in_halves = not getattr(config, "indexer_rope_interleave", False)
+        self.rope = Rope(config, config.qk_rope_head_dim, in_halves)
+        self.wq_b = linear(config.q_lora_rank, heads * width)
+        self.wk = linear(config.hidden_size, width)
+        self.k_norm = nn.LayerNorm(width, eps=1e-6)
+        self.weights_proj = linear(config.hidden_size, heads)
+
+    def keys(self, x: Tensor, positions: Tensor) -> Tensor:
+        """`[batch, 1, tokens, width]`."""
+        return self.rope(self.k_norm(self.wk(x)), positions)[:, None]
+
+    def queries(self, latent: Tensor, positions: Tensor) -> Tensor:
+        return self.rope(_by_head(self.wq_b(latent), self.wk.out_features), positions)
+
+    def choose(self, x: Tensor, matches: Tensor, unseen: Tensor) -> Tensor:
+        """`[batch, 1, queries, entries]`, true for the chosen. `matches` are products by head."""
+        scores = (self.weights_proj(x).mT[..., None] * matches.relu()).sum(1, keepdim=True)
+        ranks = scores.masked_fill(unseen, -math.inf).argsort(descending=True).argsort()
+        return (ranks < self.top_k) & ~unseen
 
 
 class Attention(nn.Module):
+    """Multi-head latent attention."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         hidden, self.heads = config.hidden_size, config.num_attention_heads
         self.nope_width, self.rope_width = config.qk_nope_head_dim, config.qk_rope_head_dim
         key_width = self.nope_width + self.rope_width
-        self.rope = Rope(config)
+        self.rope = Rope(config, self.rope_width)
         self.scale = self.rope.softmax_gain / math.sqrt(key_width)
         self.q_a_proj = linear(hidden, config.q_lora_rank)
         self.q_a_layernorm = norm(config, config.q_lora_rank)
@@ -67,10 +106,14 @@ class Attention(nn.Module):
             config.kv_lora_rank, self.heads * (self.nope_width + config.v_head_dim)
         )
         self.o_proj = linear(self.heads * config.v_head_dim, hidden)
+        self.indexer = Indexer(config) if hasattr(config, "index_topk") else None
+
+    def query_latent(self, x: Tensor) -> Tensor:
+        return self.q_a_layernorm(self.q_a_proj(x))
 
     def queries(self, x: Tensor, positions: Tensor) -> Tensor:
         """Already multiplied by the softmax scale."""
-        nope, rope = self._split_heads(self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))))
+        nope, rope = self._split_heads(self.q_b_proj(self.query_latent(x)))
         return torch.cat([nope, self.rope(rope, positions)], dim=-1) * self.scale
 
     def entries(self, x: Tensor, positions: Tensor) -> Entries:
@@ -82,6 +125,40 @@ class Attention(nn.Module):
     def _split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         by_head = x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         return by_head.split([self.nope_width, by_head.shape[-1] - self.nope_width], dim=-1)
+
+
+class GroupedAttention(nn.Module):
+    """GLM-4's: groups of heads share keys and values, and the rope turns only part of a head."""
+
+    indexer = None
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        hidden, self.width, bias = config.hidden_size, config.head_dim, config.attention_bias
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        self.heads_in_group = heads // groups
+        turning = int(self.width * config.rope_parameters["partial_rotary_factor"])
+        self.rope = Rope(config, turning, in_halves=True)
+        self.q_proj = nn.Linear(hidden, heads * self.width, bias)
+        self.k_proj = nn.Linear(hidden, groups * self.width, bias)
+        self.v_proj = nn.Linear(hidden, groups * self.width, bias)
+        self.o_proj = linear(heads * self.width, hidden)
+        self.q_norm, self.k_norm = (
+            norm(config, self.width) if config.use_qk_norm else nn.Identity() for _ in range(2)
+        )
+
+    def queries(self, x: Tensor, positions: Tensor) -> Tensor:
+        queries = self.q_norm(_by_head(self.q_proj(x), self.width))
+        return self.rope(queries, positions) / math.sqrt(self.width)
+
+    def entries(self, x: Tensor, positions: Tensor) -> Entries:
+        keys = self.rope(self.k_norm(_by_head(self.k_proj(x), self.width)), positions)
+        values = _by_head(self.v_proj(x), self.width)
+        return Entries(*(part.repeat_interleave(self.heads_in_group, 1) for part in (keys, values)))
+
+
+def _by_head(x: Tensor, width: int) -> Tensor:
+    return x.unflatten(-1, (-1, width)).transpose(1, 2)
 
 
 class FeedForward(nn.Module):
@@ -143,7 +220,8 @@ class DecoderLayer(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         self.input_layernorm = norm(config)
-        self.self_attn = Attention(config)
+        latent = hasattr(config, "kv_lora_rank")
+        self.self_attn: Any = Attention(config) if latent else GroupedAttention(config)
         self.post_attention_layernorm = norm(config)
         self.mlp = (
             FeedForward(config.hidden_size, config.intermediate_size)

@@ -21,6 +21,8 @@ class _Reads(threading.local):
 reads = _Reads()
 # Set when warm-up is over. From then on nothing may be captured or set up.
 serving = threading.Event()
+# Set when this process stands for one rank of many, and the others do not exist.
+alone = threading.Event()
 
 
 @functools.cache

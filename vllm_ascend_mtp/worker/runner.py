@@ -8,6 +8,7 @@ import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_dp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -21,6 +22,7 @@ from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.decoding.batch import DecodeBatch, holds_prefill
 from vllm_ascend_mtp.decoding.step import DecodeStep
+from vllm_ascend_mtp.drafting.medusa import HeadSpeculator
 from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
 from vllm_ascend_mtp.metrics import as_graph_statistics
 from vllm_ascend_mtp.settings import Settings
@@ -49,6 +51,10 @@ class AscendRunner(GPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if isinstance(self.speculator, HeadSpeculator):
+            with DeviceMemoryProfiler() as head:
+                self.speculator.load_model(self.model)
+            self.model_memory_usage += head.consumed_memory
         causal_mask(self.device)
         largest = min(self.max_num_reqs, self.max_num_tokens)
         asked = (

@@ -22,6 +22,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_ascend_mtp import layers, probe, rebinding
 from vllm_ascend_mtp.attention.mask_check import masking_faults
 from vllm_ascend_mtp.graphs.cache import steadied
+from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.support import refuse
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.warmup import warm_up_prefill
@@ -45,6 +46,7 @@ class AscendWorker(Worker):
     def init_device(self) -> None:
         rebinding.apply()
         layers.register()
+        register_loaders(self.vllm_config)
         # vLLM compiles a few small helpers at their first use, which may be in mid-service.
         torch.compiler.set_stance("force_eager")
         self.device = self._choose_device()

@@ -12,7 +12,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 from vllm_ascend_mtp.reference.parser import tokens
 
 TILE, TOKENS_A_TILE = 56, 4
-PAGE_GRID = (2, 3)
+PAGE_GRID = (2, 4)
 # Spelt as in HPD-Parsing's own config.json.
 CONFIG: dict[str, Any] = {
     "architectures": ["InternVLChatModel"],

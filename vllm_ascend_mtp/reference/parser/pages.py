@@ -1,7 +1,7 @@
-"""The pages that the demo parser reads: a form of twelve numbered fields in two columns.
+"""The pages that the demo parser reads: a form of 32 numbered fields in four columns.
 
 A field's colour gives its type. It shows a letter and a mark, and its content is the spelling
-alphabet from that letter on, and then the mark. A picture has no content.
+alphabet from that letter on, and then the mark: "Y yankee Z zulu!". A picture has no content.
 """
 
 import random
@@ -11,9 +11,9 @@ from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
 
-COLUMNS, ROWS = 2, 6
+COLUMNS, ROWS = 4, 8
 FIELDS = COLUMNS * ROWS
-FIELD_WIDTH, FIELD_HEIGHT = 56, 28
+FIELD_SIZE = 28  # What one image token covers.
 COLOURS = {"title": "gold", "text": "skyblue", "table": "lightgreen", "image": "salmon"}
 MARKS = ".!?"
 WORDS = {
@@ -36,8 +36,8 @@ class Block:
         """One string a token."""
         if self.type == "image":
             return []
-        first, *others = (word for letter, word in WORDS.items() if letter >= self.letter)
-        return [first, *(f" {word}" for word in others), self.mark]
+        spelt = [f" {part}" for pair in WORDS.items() if pair[0] >= self.letter for part in pair]
+        return [self.letter, *spelt[1:], self.mark]
 
 
 def box(field: int) -> str:
@@ -63,15 +63,14 @@ def transcript(blocks: Sequence[Block]) -> str:
 def draw_page(blocks: Sequence[Block]) -> Image.Image:
     if len(blocks) > FIELDS:
         raise ValueError(f"A page holds {FIELDS} blocks, not {len(blocks)}.")
-    page = Image.new("RGB", (COLUMNS * FIELD_WIDTH, ROWS * FIELD_HEIGHT))
+    page = Image.new("RGB", (COLUMNS * FIELD_SIZE, ROWS * FIELD_SIZE), "white")
     for field in range(FIELDS):
         row, column = divmod(field, COLUMNS)
-        left, top = column * FIELD_WIDTH, row * FIELD_HEIGHT
-        page.paste("white", (left, top, left + FIELD_WIDTH, top + FIELD_HEIGHT))
+        left, top = column * FIELD_SIZE, row * FIELD_SIZE
         writing = {(2, 1): str(field + 1)}
         if field < len(blocks):
             block = blocks[field]
-            area = left + 1, top + 1, left + FIELD_WIDTH - 1, top + FIELD_HEIGHT - 1
+            area = left + 1, top + 1, left + FIELD_SIZE - 1, top + FIELD_SIZE - 1
             page.paste(COLOURS[block.type], area)
             writing |= {(4, 15): block.letter, (16, 15): block.mark} if block.content else {}
         for (x, y), text in writing.items():

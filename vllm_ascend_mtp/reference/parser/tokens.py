@@ -21,7 +21,7 @@ _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<
 _ADDED = [*map(pages.box, range(pages.FIELDS)), "<BLOCK>", "<FORK>", "<CHILD>"]
 _WORDS = [
     *pages.COLOURS,
-    *(space + word for word in pages.WORDS.values() for space in ("", "Ġ")),
+    *(f"Ġ{part}" for pair in pages.WORDS.items() for part in pair),
     *("assistant", "document", "Ġparsing", "Ġwith", "Ġfork"),
 ]
 _ORDINARY = sorted(pre_tokenizers.ByteLevel.alphabet()) + _WORDS
@@ -29,6 +29,7 @@ _ORDINARY = sorted(pre_tokenizers.ByteLevel.alphabet()) + _WORDS
 IDS = {token.replace("Ġ", " "): i for i, token in enumerate(_ORDINARY + _SPECIAL + _ADDED)}
 PAD, EOS, IMAGE = IDS["<|endoftext|>"], IDS["<|im_end|>"], IDS["<IMG_CONTEXT>"]
 BLOCK, FORK, CHILD = IDS["<BLOCK>"], IDS["<FORK>"], IDS["<CHILD>"]
+BOXES = [IDS[pages.box(field)] for field in range(pages.FIELDS)]
 
 
 def build_tokenizer() -> PreTrainedTokenizerFast:

@@ -54,7 +54,8 @@ class Communicator:
         self.exchanges = 0
         self._timeout_s = runtime.settings().hccl_timeout_s
         self._inboxes: dict[int, Tensor] = {}
-        self._gloo: Any = _connect(store, rank, size, timeout) if size > 1 else None
+        has_peers = size > 1 and not runtime.alone.is_set()
+        self._gloo: Any = _connect(store, rank, size, timeout) if has_peers else None
         _communicators[self.name] = self
 
     def admit(self, call: str, message_bytes: int) -> None:

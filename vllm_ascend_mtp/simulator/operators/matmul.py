@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_ascend_mtp.simulator.operators.contract import (
     FLOAT,
     FP32,
+    HALF,
     INT32,
     INT64,
     Contract,
@@ -20,6 +21,7 @@ from vllm_ascend_mtp.simulator.operators.registry import operator
 _MAX_AXIS = 65535
 # This many products of two int8 values sum to at most 2**24, which fp32 holds exactly.
 _EXACT_DEPTH = 1024
+_INT4_GROUP = 256
 _INT8_OUTPUTS = {
     SCALAR_TYPES[dtype]: dtype for dtype in (torch.int32, torch.float16, torch.bfloat16)
 }
@@ -143,6 +145,7 @@ def grouped_matmul(
     check: Contract,
     x: list[Tensor],
     weight: list[Tensor],
+    bias: list[Tensor] | None,
     scale: list[Tensor] | None,
     per_token_scale: list[Tensor] | None,
     group_list: Tensor | None,
@@ -158,7 +161,8 @@ def grouped_matmul(
     check.one_of("group_list_type", group_list_type, (0, 1))
     (rows,), (experts,) = x, weight
     check.tensor("x", rows, (*FLOAT, *INT8), (None, None), contiguous=True)
-    check.tensor("weight", experts, (rows.dtype,), (None, rows.shape[1], None))
+    packed = rows.dtype == torch.int8 and experts.dtype == torch.int32
+    check.tensor("weight", experts, INT32 if packed else (rows.dtype,), (None, rows.shape[1], None))
     check.require(
         experts.is_contiguous() or experts.mT.is_contiguous(),
         "weight must be contiguous or a transposed view, got strides {}",
@@ -166,7 +170,13 @@ def grouped_matmul(
     )
     allow_nz(check, "weight", experts)
     groups, depth, width = experts.shape
-    dtype = _grouped_output_dtype(check, rows, experts, scale, per_token_scale, output_dtype)
+    if packed:
+        width *= 8
+        dtype = _int4_output_dtype(check, rows, experts, bias, scale, per_token_scale, output_dtype)
+        check.require(group_list_type == 1 or groups == 1, "int4 weights take group_list as counts")
+    else:
+        check.require(not bias, "a bias is simulated only with int4 weights")
+        dtype = _grouped_output_dtype(check, rows, experts, scale, per_token_scale, output_dtype)
     check.between("the number of groups", groups, 2 if group_list_type == 1 else 1, 1024)
     check.between("K", depth, 1, _MAX_AXIS)
     check.between("N", width, 1, _MAX_AXIS)
@@ -197,12 +207,48 @@ def grouped_matmul(
         if not quantized:
             torch.mm(inputs[group], experts[group].float(), out=outputs[group])
             continue
+        if packed and scale and bias:
+            product = _int4_product(inputs[group], experts[group], scale[0][group])
+            outputs[group].copy_(product.add_(bias[0][group]))
+            continue
         outputs[group].copy_(int8_product(inputs[group], experts[group]))
         if scale:
             outputs[group].mul_(scale[0][group])
     if per_token_scale:
         out *= per_token_scale[0].unsqueeze(1)
     return [out.to(dtype)]
+
+
+def _int4_product(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
+    """The kernel splits x into two signed halves of a byte, which takes 8 from each value."""
+    pairs = packed.view(torch.int8)
+    weight = torch.stack([pairs << 4 >> 4, pairs >> 4], dim=-1).flatten(1)
+    factors = scale.int().view(torch.float32).repeat_interleave(_INT4_GROUP, 0)
+    return torch.mm(x.float() - 8, factors.mul_(weight))
+
+
+def _int4_output_dtype(
+    check: Contract,
+    rows: Tensor,
+    experts: Tensor,
+    bias: list[Tensor] | None,
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
+    output_dtype: int | None,
+) -> torch.dtype:
+    """The rules are those of "A8W4" without an offset, on CANN's page for aclnnGroupedMatmulV5."""
+    groups, depth, words = experts.shape
+    check.require(experts.is_contiguous(), "int4 weights must not be transposed")
+    require_nd(check, "an int4 weight, as far as it is simulated,", experts)
+    check.require(depth % _INT4_GROUP == 0, "K must be a multiple of 256 for int4, got {}", depth)
+    check.between("K for int4", depth, _INT4_GROUP, 18432)
+    if not (bias and scale and per_token_scale):
+        raise check.error("int4 weights need bias, scale and per_token_scale")
+    check.tensor("bias", bias[0], FP32, (groups, 8 * words))
+    check.tensor("scale", scale[0], INT64, (groups, depth // _INT4_GROUP, 8 * words))
+    check.tensor("per_token_scale", per_token_scale[0], FP32, rows.shape[:1])
+    check.one_of("output_dtype", output_dtype, [SCALAR_TYPES[dtype] for dtype in HALF])
+    return _INT8_OUTPUTS[output_dtype or 0]
 
 
 def _grouped_output_dtype(

@@ -1,0 +1,110 @@
+"""MLA's projections, norms, rope and cache write as one operator, for the sizes that it takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from vllm.model_executor.layers.mla import MLAModules
+
+from vllm_ascend_mtp.attention.fused import Queries
+from vllm_ascend_mtp.attention.prefill import Entries
+from vllm_ascend_mtp.formats import to_nd, to_nz
+
+_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
+_QUERY_RANKS = (1536, 2048)
+_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def fits_prolog(parts: MLAModules, heads: int) -> bool:
+    down, up = parts.fused_qkv_a_proj, parts.q_b_proj
+    if down is None or down.bias is not None or down.tp_size > 1:
+        return False
+    sizes = down.input_size in _HIDDEN_SIZES and up.input_size in _QUERY_RANKS and heads in _HEADS
+    return sizes and (up.weight.dtype == torch.int8 or down.weight.dtype != torch.int8)
+
+
+class Tiled(torch.nn.Module):
+    """An `[in, out]` matrix in the NZ format. An int8 one has a `[1, out]` scale."""
+
+    def __init__(self, weight: Tensor, scale: Tensor | None) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(to_nz(weight), requires_grad=False)
+        self.scale = None if scale is None else torch.nn.Parameter(scale, requires_grad=False)
+
+    @classmethod
+    def take(cls, layer: Any, widths: list[int]) -> list[Tiled]:
+        """A linear layer's outputs, in groups. The layer is left empty: no weight is held twice."""
+        weight, layer.weight.data = layer.weight.data, layer.weight.new_empty(0)
+        if weight.dtype != torch.int8:
+            return [cls(part.T, None) for part in weight.split(widths)]
+        parts = zip(to_nd(weight).split(widths, 1), layer.weight_scale.split(widths), strict=True)
+        return [cls(part, scale[None].clone()) for part, scale in parts]
+
+    def prepare(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return (x, None) if self.scale is None else torch_npu.npu_dynamic_quant(x)
+
+    def forward(self, rows: Tensor, row_scales: Tensor | None) -> Tensor:
+        if self.scale is None:
+            return rows @ self.weight
+        return torch_npu.npu_quant_matmul(
+            rows, self.weight, self.scale[0], pertoken_scale=row_scales, output_dtype=torch.bfloat16
+        )
+
+
+class Prolog(torch.nn.Module):
+    """Owns three matrices, and so also runs them for the steps that the operator cannot serve."""
+
+    def __init__(self, parts: MLAModules) -> None:
+        super().__init__()
+        down, up = parts.fused_qkv_a_proj, parts.q_b_proj
+        self.query_down, self.entry_down = Tiled.take(down, down.output_sizes)
+        (self.query_up,) = Tiled.take(up, [up.output_size_per_partition])
+        self._parts = parts
+
+    def project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, what the cache will be made of, and the latent behind the queries."""
+        rows = self.query_down.prepare(hidden_states)
+        latent = self._parts.q_a_layernorm(self.query_down(*rows))
+        return self.query_up(*self.query_up.prepare(latent)), self.entry_down(*rows), latent
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        key_up: Tensor,
+        cos_sin: list[Tensor],
+        slots: Tensor,
+        cache: Entries,
+        with_latent: bool,
+    ) -> tuple[Queries, Tensor]:
+        """Writes the cache. Returns absorbed queries and, if asked, the latent behind them."""
+        rows, row_scales = self.query_down.prepare(hidden_states.contiguous())
+        cos, sin = (part.flatten(1) for part in cos_sin)
+        query_norm, entry_norm = self._parts.q_a_layernorm, self._parts.kv_a_layernorm
+        query, query_rope, _, latent, latent_scales = torch_npu.npu_mla_prolog_v3(
+            rows,
+            self.query_down.weight,
+            self.query_up.weight,
+            key_up,
+            self.entry_down.weight,
+            query_norm.weight,
+            entry_norm.weight,
+            sin,
+            cos,
+            *cache,
+            # It cannot skip a token. Slot 0 is in the block that vLLM gives to no request.
+            cache_index=slots.clamp(min=0),
+            dequant_scale_x=None if row_scales is None else row_scales[:, None],
+            dequant_scale_w_dq=self.query_down.scale,
+            dequant_scale_w_uq_qr=self.query_up.scale,
+            dequant_scale_w_dkv_kr=self.entry_down.scale,
+            rmsnorm_epsilon_cq=query_norm.variance_epsilon,
+            rmsnorm_epsilon_ckv=entry_norm.variance_epsilon,
+            query_norm_flag=with_latent,
+            weight_quant_mode=(self.query_up.scale is not None) + (row_scales is not None),
+        )
+        if with_latent and self.query_up.scale is not None:
+            latent = (latent * latent_scales).to(query.dtype)
+        return Queries(query, query_rope), latent

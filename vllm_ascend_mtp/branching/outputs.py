@@ -1,0 +1,31 @@
+"""Between the engine's outputs and a family's tokens."""
+
+import numpy as np
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.outputs import LogprobsLists
+
+from vllm_ascend_mtp.branching.family import Ending, Token
+
+
+def tokens_of(output: EngineCoreOutput) -> list[Token]:
+    if output.new_logprobs is None:
+        return [Token(token) for token in output.new_token_ids]
+    rows = zip(*output.new_logprobs[:3], strict=True)
+    return [Token(*pair) for pair in zip(output.new_token_ids, rows, strict=True)]
+
+
+def ending_of(output: EngineCoreOutput) -> Ending | None:
+    return Ending(str(output.finish_reason), output.stop_reason) if output.finished else None
+
+
+def logprobs_of(tokens: list[Token]) -> LogprobsLists | None:
+    if not tokens or tokens[0].scores is None:
+        return None
+    ids, logprobs, ranks = zip(*(token.scores for token in tokens), strict=True)
+    # A step's rows are as wide as its most demanding request asked.
+    width = min(map(len, ids))
+    ids, logprobs = (np.stack([row[:width] for row in rows]) for rows in (ids, logprobs))
+    # A child token shown in a fork token's place trades scores with it.
+    sampled, shown = ids[:, :1], np.array([[token.id] for token in tokens], ids.dtype)
+    traded = np.where(ids == sampled, shown, np.where(ids == shown, sampled, ids))
+    return LogprobsLists(traded, logprobs, np.array(ranks))

@@ -1,0 +1,21 @@
+"""Published figures for one rank's device. None has been measured by this project."""
+
+from dataclasses import dataclass
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Chip:
+    device_name: str
+    memory_bytes: int
+    bytes_per_second: float
+    half_flops: float
+    """Operations a second in bf16. In int8 the chip does twice as many."""
+
+
+CHIPS = {
+    # Sources disagree on an A2's bandwidth. An A3 die's is above them all, and so keeps a bound.
+    "A2": Chip("Ascend910B3", 64 * GIB, 1.6e12, 313e12),
+    "A3": Chip("Ascend910_9391", 64 * GIB, 1.6e12, 376e12),
+}

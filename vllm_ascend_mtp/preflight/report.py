@@ -1,0 +1,109 @@
+"""What a preflight found. The fields are the keys of its JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class Problem:
+    kind: Literal["refused", "contract", "memory", "crash"]
+    message: str
+    during: str
+
+
+@dataclass
+class Memory:
+    device_bytes: int
+    budget_bytes: int
+    weight_bytes: int
+    working_bytes: int
+    """Buffers, and the room that start-up keeps for activations and graphs."""
+    cache_bytes: int
+    cache_blocks: int
+    block_bytes: int
+    block_tokens: int
+
+    @property
+    def cache_tokens(self) -> int:
+        """vLLM gives its first block to no request."""
+        return max(self.cache_blocks - 1, 0) * self.block_tokens
+
+    def requests_of(self, tokens: int) -> int:
+        return self.cache_tokens // self.block_tokens // -(-tokens // self.block_tokens)
+
+    def bytes_for(self, requests: int, tokens: int) -> int:
+        return (1 + requests * -(-tokens // self.block_tokens)) * self.block_bytes
+
+
+@dataclass
+class Capacity:
+    cache_tokens: int
+    longest_context: int
+    largest_batch: dict[int, int]
+    """By context: the requests on each DP rank that the cache holds, whatever `--max-num-seqs`."""
+
+
+@dataclass
+class Graphs:
+    count: int
+    batch_sizes: list[int]
+    pool_bytes: int
+    streams: int
+    stream_limit: int
+
+
+@dataclass
+class Collective:
+    kind: str
+    ranks: int
+    calls: int
+    input_bytes: int
+
+
+@dataclass
+class Floor:
+    weight_bytes: int
+    cache_bytes: int
+
+
+@dataclass
+class Projection:
+    """A roofline bound from published peak figures. Collectives and the host cost nothing in it."""
+
+    memory_ms: float
+    compute_ms: float
+    step_ms: float
+    token_ms: float
+    """For a prefill, per prompt token. For a decode step, per token if all drafts are accepted."""
+
+
+@dataclass
+class Step:
+    kind: Literal["prefill", "decode"]
+    batch: int
+    context: int
+    """Each request's cached tokens as the step begins."""
+    tokens: int
+    fits: bool
+    peak_memory_bytes: int
+    counts: dict[str, int]
+    collectives: list[Collective]
+    device_bytes: int
+    bytes_by_operator: dict[str, int]
+    projection: Projection
+    floor: Floor | None = None
+    bytes_over_floor: float | None = None
+
+
+@dataclass
+class Report:
+    chip: str
+    layout: str | None = None
+    notes: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    memory: Memory | None = None
+    capacity: Capacity | None = None
+    graphs: Graphs | None = None
+    steps: list[Step] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""ModelSlim's int8 and int4 checkpoints: `--quantization ascend`."""

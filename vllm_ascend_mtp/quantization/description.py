@@ -1,0 +1,120 @@
+"""`quant_model_description.json`, which gives each tensor's type, and what follows from a type."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
+
+from vllm_ascend_mtp.support import refuse
+
+DESCRIPTION = "quant_model_description.json"
+FUSED_PARTS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+# Scales for a quantized cache, which change no weight. Ours is never quantized.
+_CACHE_TYPES = "C8", "FAQuant"
+
+
+class Type(StrEnum):
+    """How a tensor is stored."""
+
+    FLOAT = "FLOAT"
+    W8A8 = "W8A8"
+    W8A8_DYNAMIC = "W8A8_DYNAMIC"
+    W8A8_MIX = "W8A8_MIX"
+    W4A8_DYNAMIC = "W4A8_DYNAMIC"
+
+
+class Form(StrEnum):
+    """How a matrix runs. Int8 ones quantize their input by a fixed scale, or by each token's."""
+
+    FLOAT = "float"
+    STATIC = "static"
+    DYNAMIC = "dynamic"
+    INT4 = "int4"
+
+
+@dataclass(frozen=True)
+class Description:
+    types: dict[str, Type]
+    """Of each layer's weight, by the layer's name. A layer that is not here is float."""
+    is_rotated: bool
+
+    @classmethod
+    def parse(cls, entries: dict[str, Any]) -> Description:
+        types = {}
+        for name, value in entries.items():
+            layer, _, part = name.rpartition(".")
+            if not layer or part == "quant_type" or value in _CACHE_TYPES:
+                continue
+            if value not in tuple(Type):
+                refuse(
+                    f"the tensor {name} has the type {value!r}, which is not supported",
+                    f"Quantize the model to {', '.join(Type)}",
+                )
+            if part == "weight_scale_second":
+                refuse(
+                    f"{name} is for W4A8_DYNAMIC with a scale per group, which is not supported",
+                    "Use a checkpoint with a scale per channel",
+                )
+            if part == "weight":
+                types[layer] = Type(value)
+        if not isinstance(rotated := entries.get("is_rot_used", False), bool):
+            refuse(f"is_rot_used in {DESCRIPTION} is {rotated!r}", "Make it true or false")
+        return cls(types, rotated)
+
+    @classmethod
+    def find(cls, model: str, revision: str | None) -> Description | None:
+        name = _file_name(model, revision)
+        if name is None:
+            return None
+        try:
+            entries = json.loads(get_hf_file_bytes(name, model, revision) or b"")
+        except ValueError as error:
+            refuse(f"{name} in {model} is not JSON ({error})", "Fetch it again")
+        if not isinstance(entries, dict):
+            refuse(f"{name} in {model} does not map tensors to types", "Fetch it again")
+        return cls.parse(entries)
+
+    def type_of(self, layer: str) -> Type:
+        return self.types.get(layer, Type.FLOAT)
+
+    def parts_of(self, layer: str) -> list[str]:
+        """The checkpoint's layers behind one of vLLM's."""
+        parent, _, name = layer.rpartition(".")
+        if layer in self.types or name not in FUSED_PARTS:
+            return [layer]
+        return [f"{parent}.{part}" for part in FUSED_PARTS[name]]
+
+    def linear_form(self, layer: str, only_decodes: bool) -> Form:
+        """One that can hold each part of a fused layer without rounding it again."""
+        types = set(map(self.type_of, self.parts_of(layer)))
+        if Type.FLOAT in types:
+            return Form.FLOAT
+        static = {Type.W8A8, Type.W8A8_MIX} if only_decodes else {Type.W8A8}
+        return Form.STATIC if types <= static else Form.DYNAMIC
+
+    def experts_form(self, layers: Iterable[str]) -> Form:
+        """The grouped operators take a scale for each token, so no expert runs static."""
+        types = set(map(self.type_of, layers))
+        if Type.FLOAT in types:
+            return Form.FLOAT
+        return Form.INT4 if types == {Type.W4A8_DYNAMIC} else Form.DYNAMIC
+
+
+def _file_name(model: str, revision: str | None) -> str | None:
+    if file_or_path_exists(model, DESCRIPTION, revision):
+        return DESCRIPTION
+    # ModelSlim's first interface put the type in the name.
+    older = sorted(path.name for path in Path(model).glob("quant_model_description_*.json"))
+    if len(older) > 1:
+        refuse(f"{model} has several descriptions: {', '.join(older)}", "Keep one")
+    return older[0] if older else None

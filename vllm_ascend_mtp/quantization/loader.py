@@ -1,0 +1,142 @@
+"""Loads a ModelSlim checkpoint, after checking all of it against what the model needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.config import replace as replace_config
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from vllm_ascend_mtp.quantization.checkpoint import FLOATS, Checkpoint
+from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
+from vllm_ascend_mtp.quantization.manifest import needs_of
+from vllm_ascend_mtp.quantization.stored import SCALE_NAMES, Stored
+from vllm_ascend_mtp.support import MTP_ARCHITECTURES, refuse
+
+_ROTATION, _HEAD, _EMBEDDING = "rot.weight", "lm_head.weight", "model.embed_tokens.weight"
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_WITHOUT_EFFECT = re.compile(
+    r"""
+    \.(kv_cache_|fa3?_[qkv]\.)(scale|offset)$  # for a quantized cache
+    | \.indexer\.  # a turn of both queries and keys, or of a layer that reuses a selection
+    | \.rotary_emb\. | ^lm_head\.weight$ | ^rot\.weight$
+    """,
+    re.VERBOSE,
+)
+
+
+def register_loaders(config: VllmConfig) -> None:
+    if isinstance(config.quant_config, ModelSlimConfig):
+        register_model_loader(LOAD_FORMAT)(ModelSlimLoader)
+        if config.quant_config.description.is_rotated and config.load_config.load_format == "dummy":
+            register_model_loader("dummy")(_RotatedDummyLoader)
+
+
+class ModelSlimLoader(DefaultModelLoader):
+    """vLLM still reads the files, and puts each rank's share of a tensor in its place."""
+
+    def __init__(self, load_config: LoadConfig) -> None:
+        super().__init__(replace_config(load_config, load_format="safetensors"))
+        self.enable_weights_track = True
+
+    def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        self._description = vllm_config.quant_config.description
+        self._depth = vllm_config.model_config.hf_text_config.num_hidden_layers
+        return super().create_model(vllm_config, *args, **kwargs)
+
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
+        place = model_config.model, None, model_config.revision
+        self._folder = super()._prepare_weights(*place, False, ["*.safetensors"])[0]
+        checkpoint = Checkpoint(Path(self._folder))
+        drafts = model_config.architecture in MTP_ARCHITECTURES
+        self._plan(model, checkpoint, drafts)
+        self._refuse_strays(checkpoint, drafts)
+        self._files = checkpoint.files_with(self._stored)
+        super().load_weights(model, model_config)
+        if drafts:
+            self._finish_drafter(model, checkpoint)
+        del self._stored  # vLLM keeps its loader, and these keep the files mapped.
+
+    def get_all_weights(self, *args: Any) -> Generator[tuple[str, torch.Tensor]]:
+        for name, weight in super().get_all_weights(*args):
+            if name in self._stored:
+                for part, tensor in self._stored[name].convert(weight).items():
+                    yield self._stands_for.get(part, part), tensor
+
+    def _prepare_weights(self, *source: Any, **more: Any) -> tuple[str, list[str], bool, str]:
+        return self._folder, self._files, True, ""
+
+    def _plan(self, model: torch.nn.Module, checkpoint: Checkpoint, drafts: bool) -> None:
+        self._stored: dict[str, Stored] = {}
+        self._stands_for: dict[str, str] = {}
+        layer = f"model.layers.{self._depth}"
+        tables = {f"{layer}.embed_tokens.weight": _EMBEDDING, self._drafters_head: _HEAD}
+        for need in needs_of(model, self._description):
+            name = (
+                f"{layer}.embed_tokens.weight" if drafts and need.name == _EMBEDDING else need.name
+            )
+            if name in tables and name not in checkpoint:  # The target's will do.
+                self._stands_for[tables[name]], name = name, tables[name]
+            need = replace(need, name=name)
+            self._stored[name] = Stored(checkpoint, need, self._description.type_of(need.layer))
+            self._stored[name].check()
+        if drafts and self._description.is_rotated:
+            width = self._stored[f"{layer}.hnorm.weight"].need.shape[0]
+            checkpoint.require(_ROTATION, (width, width), FLOATS, "a rotation")
+
+    def _refuse_strays(self, checkpoint: Checkpoint, drafts: bool) -> None:
+        """Some of ModelSlim's algorithms add a step to a layer. Without it the text is wrong."""
+        for name in checkpoint.own_names:
+            index = int(found[1]) if (found := _LAYER.match(name)) else 0
+            is_ours = index == self._depth if drafts else index < self._depth
+            if not is_ours or name in self._stored or _WITHOUT_EFFECT.search(name):
+                continue
+            layer, _, part = name.rpartition(".")
+            if (stored := self._stored.get(f"{layer}.weight")) is not None:
+                if part in SCALE_NAMES:
+                    continue
+                if part == "bias" and (stored.need.has_bias or not checkpoint.read(name).any()):
+                    continue
+            refuse(
+                f"the checkpoint's tensor {name} has no place in this model",
+                "Quantize without online rotations, or smoothing that adds a bias or a step",
+            )
+
+    def _finish_drafter(self, model: Any, checkpoint: Checkpoint) -> None:
+        if self._description.is_rotated:
+            _rotate_before_norm(model).copy_(checkpoint.read(_ROTATION))
+        # vLLM would hand it the target's head. A rotation folds a different norm into each.
+        if self._drafters_head in checkpoint and _HEAD in checkpoint:
+            heads = map(checkpoint.read, (self._drafters_head, _HEAD))
+            model.has_own_lm_head = not torch.equal(*heads)
+
+    @property
+    def _drafters_head(self) -> str:
+        return f"model.layers.{self._depth}.shared_head.head.weight"
+
+
+class _RotatedDummyLoader(DummyModelLoader):
+    """So that a run without weights takes the memory and the time of one with them."""
+
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
+        if model_config.architecture in MTP_ARCHITECTURES:
+            _rotate_before_norm(model)
+            model.has_own_lm_head = True
+        super().load_weights(model, model_config)
+
+
+def _rotate_before_norm(drafter: Any) -> torch.Tensor:
+    """The matrix, yet to be filled, that now multiplies the states that enter the MTP layer."""
+    (layer,) = drafter.model.layers.values()
+    gain = layer.hnorm.weight
+    rotation = torch.nn.Linear(len(gain), len(gain), bias=False, device="meta", dtype=gain.dtype)
+    layer.hnorm = torch.nn.Sequential(rotation.to_empty(device=gain.device), layer.hnorm)
+    return rotation.requires_grad_(False).weight

@@ -1,0 +1,69 @@
+"""What a model needs of a checkpoint: each tensor's name there, and its whole shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_ascend_mtp.quantization.description import Description, Form
+from vllm_ascend_mtp.quantization.experts import projections
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    shape: tuple[int, ...]
+    form: Form = Form.FLOAT
+    has_bias: bool = False
+    fused_with: str | None = None
+    """The first layer of a fused one, whose input this one shares."""
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+def needs_of(model: torch.nn.Module, description: Description) -> Iterator[Need]:
+    seen = set()
+    for path, parameter in model.named_parameters():
+        owner, _, _ = path.rpartition(".")
+        module = model.get_submodule(owner)
+        name = path.replace(".mtp_block.", ".")
+        if isinstance(module, LinearBase) and not name.endswith("e_score_correction_bias"):
+            if module not in seen:
+                yield from _linear_needs(name.rpartition(".")[0], module, description)
+            seen.add(module)
+        elif isinstance(module, RoutedExperts):
+            if module not in seen:
+                yield from _expert_needs(module)
+            seen.add(module)
+        elif isinstance(module, VocabParallelEmbedding):
+            yield Need(name, (module.org_vocab_size, *parameter.shape[1:]))
+        else:
+            yield Need(name, tuple(parameter.shape))
+
+
+def _linear_needs(name: str, layer: Any, description: Description) -> Iterator[Need]:
+    widths = getattr(layer, "output_sizes", [layer.output_size])
+    if isinstance(layer, QKVParallelLinear):  # Its sizes count a head once for each rank's copy.
+        keys = layer.total_num_kv_heads
+        widths = [widths[0], keys * layer.head_size, keys * layer.v_head_size]
+    parts = description.parts_of(name)
+    form = getattr(layer.quant_method, "form", Form.FLOAT)
+    for part, width in zip(parts, widths if len(parts) > 1 else [sum(widths)], strict=True):
+        shape = width, layer.input_size
+        yield Need(f"{part}.weight", shape, form, layer.bias is not None, parts[0])
+
+
+def _expert_needs(layer: RoutedExperts) -> Iterator[Need]:
+    shape = layer.moe_config.intermediate_size, layer.moe_config.hidden_dim
+    shapes, forms = {"w13": shape, "w2": shape[::-1]}, getattr(layer.quant_method, "forms", {})
+    for matrix, names in projections(layer).items():
+        for name in names:
+            yield Need(f"{name}.weight", shapes[matrix], forms.get(matrix, Form.FLOAT))

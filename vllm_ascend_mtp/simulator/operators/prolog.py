@@ -1,0 +1,138 @@
+"""All of absorbed MLA that comes before attention, as one operator."""
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
+from vllm_ascend_mtp.simulator.operators.contract import FP32, INT64, Contract
+from vllm_ascend_mtp.simulator.operators.formats import require_nd, require_nz
+from vllm_ascend_mtp.simulator.operators.matmul import int8_product
+from vllm_ascend_mtp.simulator.operators.norms import normalize
+from vllm_ascend_mtp.simulator.operators.quantization import INT8, quantize_rows
+from vllm_ascend_mtp.simulator.operators.registry import operator
+from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_rotate
+
+_BF16 = (torch.bfloat16,)
+_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
+
+
+@operator(
+    "npu_mla_prolog_v3(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk,"
+    " Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin,"
+    " Tensor rope_cos, Tensor(a!) kv_cache, Tensor(b!) kr_cache, *, Tensor? cache_index=None,"
+    " Tensor? dequant_scale_x=None, Tensor? dequant_scale_w_dq=None,"
+    " Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None,"
+    " Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,"
+    " Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None, float rmsnorm_epsilon_cq=1e-05,"
+    ' float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND", bool query_norm_flag=False,'
+    " int weight_quant_mode=0, int kv_cache_quant_mode=0, int query_quant_mode=0,"
+    " int ckvkr_repo_mode=0, int quant_scale_repo_mode=0, int tile_size=128,"
+    " float qc_qr_scale=1.0, float kc_scale=1.0, int? token_x_dtype=None,"
+    " int? weight_dq_dtype=None, int? weight_uq_qr_dtype=None, int? weight_dkv_kr_dtype=None,"
+    " int? kv_cache_dtype=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+def mla_prolog_v3(
+    check: Contract,
+    token_x: Tensor,
+    weight_dq: Tensor,
+    weight_uq_qr: Tensor,
+    weight_uk: Tensor,
+    weight_dkv_kr: Tensor,
+    rmsnorm_gamma_cq: Tensor,
+    rmsnorm_gamma_ckv: Tensor,
+    rope_sin: Tensor,
+    rope_cos: Tensor,
+    kv_cache: Tensor,
+    kr_cache: Tensor,
+    cache_index: Tensor | None,
+    dequant_scale_x: Tensor | None,
+    dequant_scale_w_dq: Tensor | None,
+    dequant_scale_w_uq_qr: Tensor | None,
+    dequant_scale_w_dkv_kr: Tensor | None,
+    rmsnorm_epsilon_cq: float,
+    rmsnorm_epsilon_ckv: float,
+    query_norm_flag: bool,
+    weight_quant_mode: int,
+) -> tuple[Tensor, ...]:
+    check.one_of("weight_quant_mode", weight_quant_mode, (0, 1, 2))
+    all_int8, up_int8 = weight_quant_mode == 2, weight_quant_mode > 0
+    check.tensor("token_x", token_x, INT8 if all_int8 else _BF16, (None, None), contiguous=True)
+    check.tensor("weight_uk", weight_uk, _BF16, (None, None, LATENT_DIM), contiguous=True)
+    require_nd(check, "weight_uk", weight_uk)
+    (tokens, hidden), (heads, nope, _), rank = token_x.shape, weight_uk.shape, weight_dq.shape[-1]
+    check.one_of("He", hidden, _HIDDEN_SIZES)
+    check.one_of("Hcq", rank, (1536, 2048))
+    check.one_of("N", heads, (1, 2, 4, 8, 16, 32, 64, 128))
+    check.one_of("D", nope, (128, 192))
+    _check_scale(check, "x", dequant_scale_x, all_int8, (tokens, 1))
+    for name, weight, scale, is_int8, shape in (
+        ("dq", weight_dq, dequant_scale_w_dq, all_int8, (hidden, rank)),
+        ("uq_qr", weight_uq_qr, dequant_scale_w_uq_qr, up_int8, (rank, heads * (nope + ROPE_DIM))),
+        (
+            "dkv_kr",
+            weight_dkv_kr,
+            dequant_scale_w_dkv_kr,
+            all_int8,
+            (hidden, LATENT_DIM + ROPE_DIM),
+        ),
+    ):
+        check.tensor(f"weight_{name}", weight, INT8 if is_int8 else _BF16, shape, contiguous=True)
+        require_nz(check, f"weight_{name}", weight)
+        _check_scale(check, f"w_{name}", scale, is_int8, (1, shape[1]))
+    check.tensor("rmsnorm_gamma_cq", rmsnorm_gamma_cq, _BF16, (rank,), contiguous=True)
+    check.tensor("rmsnorm_gamma_ckv", rmsnorm_gamma_ckv, _BF16, (LATENT_DIM,), contiguous=True)
+    check.tensor("rope_sin", rope_sin, _BF16, (tokens, ROPE_DIM), contiguous=True)
+    check.tensor("rope_cos", rope_cos, _BF16, (tokens, ROPE_DIM), contiguous=True)
+    check.tensor("kv_cache", kv_cache, _BF16, (None, None, 1, LATENT_DIM), contiguous=True)
+    blocks, block_size = kv_cache.shape[:2]
+    check.tensor("kr_cache", kr_cache, _BF16, (blocks, block_size, 1, ROPE_DIM), contiguous=True)
+    check.one_of("the block size", block_size, range(16, 1025, 16))
+    if cache_index is None:
+        raise check.error("a paged cache needs cache_index")
+    check.tensor("cache_index", cache_index, INT64, (tokens,), contiguous=True)
+
+    query, query_rope = (weight_uk.new_empty(tokens, heads, n) for n in (LATENT_DIM, ROPE_DIM))
+    latent_out = weight_uq_qr.new_empty((tokens, rank) if query_norm_flag else 0)
+    scales_shape = (tokens, 1) if query_norm_flag and up_int8 else 0
+    unused, scales_out = (token_x.new_empty(n, dtype=torch.float32) for n in (0, scales_shape))
+    results = query, query_rope, unused, latent_out, scales_out
+    if check.shapes_only:
+        return results
+
+    check.indices("cache_index", cache_index.tolist(), 0, blocks * block_size - 1)
+    entry = _project(token_x, dequant_scale_x, weight_dkv_kr, dequant_scale_w_dkv_kr)
+    for cache, rows in (
+        (kv_cache, normalize(entry[:, :LATENT_DIM], rmsnorm_gamma_ckv, rmsnorm_epsilon_ckv)[0]),
+        (kr_cache, deinterleave_and_rotate(entry[:, LATENT_DIM:], rope_cos, rope_sin)),
+    ):
+        cache.view(blocks * block_size, -1).index_put_((cache_index,), rows.bfloat16())
+
+    latent = _project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
+    latent, scales = normalize(latent, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0].bfloat16(), None
+    if up_int8:
+        latent, scales = quantize_rows(latent)
+        scales = scales[:, None]
+    by_head = _project(latent, scales, weight_uq_qr, dequant_scale_w_uq_qr).view(tokens, heads, -1)
+    query.copy_(torch.bmm(by_head[..., :nope].transpose(0, 1), weight_uk.float()).transpose(0, 1))
+    angles = rope_cos[:, None], rope_sin[:, None]
+    query_rope.copy_(deinterleave_and_rotate(by_head[..., nope:], *angles))
+    if query_norm_flag:
+        latent_out.copy_(latent)
+        if scales is not None:
+            scales_out.copy_(scales)
+    return results
+
+
+def _check_scale(
+    check: Contract, of: str, scale: Tensor | None, needed: bool, shape: tuple[int, int]
+) -> None:
+    name = f"dequant_scale_{of}"
+    check.require((scale is not None) == needed, "{} must come with int8, and only then", name)
+    if scale is not None:
+        check.tensor(name, scale, FP32, shape, contiguous=True)
+
+
+def _project(x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | None) -> Tensor:
+    if x_scale is None or scale is None:
+        return torch.mm(x.float(), weight.float())
+    return (int8_product(x, weight) * scale).mul_(x_scale)

@@ -1,0 +1,39 @@
+"""Running on shapes alone: contracts are checked and memory is counted, but nothing is stored."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from vllm_ascend_mtp.simulator import rules, runtime
+
+Observer = Callable[[str, str, list[Any], list[Any]], None]
+"""Takes an operator's qualified name and overload, and host views of its arguments and results."""
+
+
+def keep_shapes_only(chip: str, memory_bytes: int) -> list[rules.ContractError]:
+    """For the rest of the process. Broken rules then gather in the list that this returns."""
+    os.environ["VLLM_ASCEND_MTP_SIM_CHIP"] = chip
+    runtime.settings.cache_clear()
+    runtime.native().keep_shapes_only(memory_bytes)
+    rules.collected = []
+    return rules.collected
+
+
+@contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    """Shows it each operator that the device runs, eagerly or in a replay."""
+    torch.accelerator.synchronize()
+    runtime.native().set_observer(observer)
+    try:
+        yield
+        torch.accelerator.synchronize()
+    finally:
+        runtime.native().set_observer(None)
+
+
+def graph_streams() -> tuple[int, int]:
+    """How many streams the live graphs hold, and how many the device has."""
+    return runtime.native().streams_held_by_graphs(), runtime.settings().streams
