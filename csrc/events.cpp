@@ -4,6 +4,7 @@
 
 #include "counts.h"
 #include "graphs.h"
+#include "machine.h"
 #include "rules.h"
 
 namespace npu {
@@ -31,6 +32,12 @@ void require_uncaptured(uint64_t capture_id) {
 }  // namespace
 
 struct Event::Mark {
+  void catch_up() {
+    DeviceLock lock;
+    stream->catch_up([&] { return reached.load(); });
+  }
+
+  Stream* stream = nullptr;
   uint64_t capture_id = 0;
   std::atomic<bool> reached = false;
   Clock clock;
@@ -41,6 +48,7 @@ void Event::record(c10::Stream handle) {
   DeviceLock lock;
   Stream& stream = stream_of(handle);
   mark_ = std::make_shared<Mark>();
+  mark_->stream = &stream;
   if (is_capturing(stream)) {
     // A replay runs in the order of capture, so the event only orders the capture itself.
     require(!active_capture()->open_group, "only operator launches may go in a task group",
@@ -77,6 +85,10 @@ void Event::block(c10::Stream handle) const {
 bool Event::query() const {
   forbid_during_capture("querying an event");
   require_uncaptured(mark_->capture_id);
+  if (!mark_->reached && machine.late) {
+    DeviceLock lock;
+    if (progresses_when_polled()) mark_->catch_up();
+  }
   if (!mark_->reached) return false;
   host_has_seen(mark_->clock);
   return true;
@@ -86,11 +98,8 @@ void Event::synchronize() const {
   const std::string action = "synchronising an event";
   begin_host_wait(action);
   require_uncaptured(mark_->capture_id);
-  if (!mark_->reached) {
-    // Another thread may be running the work ahead of the record at this moment.
-    DeviceLock lock;
-    Stream::resume_all();
-  }
+  // Even on a prompt device, another thread may be running the work ahead of the record.
+  if (!mark_->reached) mark_->catch_up();
   finish_host_wait(mark_->reached, mark_->clock, action);
 }
 
@@ -133,8 +142,8 @@ void ExternalEvent::reset(c10::Stream handle) {
 void wait_for_stream(c10::Stream handle, const std::string& action) {
   begin_host_wait(action);
   DeviceLock lock;
-  Stream::resume_all();
-  const Stream& stream = stream_of(handle);
+  Stream& stream = stream_of(handle);
+  stream.drain();
   require(!goes_into_graph(stream), "the host cannot wait for a stream that is building a graph",
           kCaptureSource);
   finish_host_wait(!stream.stalled(), stream.clock, action);
@@ -144,8 +153,8 @@ void wait_for_device(c10::DeviceIndex device) {
   const std::string action = "synchronising the device";
   begin_host_wait(action);
   DeviceLock lock;
-  Stream::resume_all();
-  for (const Stream* stream : streams_of(device)) {
+  for (Stream* stream : streams_of(device)) {
+    stream->drain();
     finish_host_wait(!stream->stalled(), stream->clock, action);
   }
 }
@@ -153,7 +162,8 @@ void wait_for_device(c10::DeviceIndex device) {
 bool query_stream(c10::Stream handle) {
   forbid_during_capture("querying a stream");
   DeviceLock lock;
-  const Stream& stream = stream_of(handle);
+  Stream& stream = stream_of(handle);
+  if (progresses_when_polled()) stream.drain();
   if (stream.stalled()) return false;
   host_has_seen(stream.clock);
   return true;

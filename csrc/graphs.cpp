@@ -129,13 +129,15 @@ void Graph::replay() {
   ++counts.graph_replays;
   ++counts.launches;
   counts.collectives += recording_->collectives;
-  enqueue(stream_of(current_stream(recording_->device)),
+  Stream& stream = stream_of(current_stream(recording_->device));
+  enqueue(stream,
           [recording = recording_, next = size_t{0}](Stream& stream) mutable {
             for (; next < recording->steps.size(); ++next) {
               if (!recording->steps[next](stream)) return false;
             }
             return true;
           });
+  if (recording_->collectives > 0) stream.hurry();
 }
 
 void Graph::reset() {

@@ -225,11 +225,13 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     choose_generator(arguments[slot], stream);
   }
   if (!goes_into_graph(stream)) count_launch(op, traits);
-  // On shapes alone a call becomes a task too, unless the host needs a value from it.
-  const bool direct = !machine.shapes_only || (admission.wait != nullptr && !traits.copy);
+  // On shapes alone, or late, a call becomes a task too, unless the host waits for it.
+  const bool awaited = admission.wait != nullptr;
+  const bool direct = machine.shapes_only ? awaited && !traits.copy : awaited || !machine.late;
   Values results = runs_at_once(stream) && direct
                        ? run_now(op, traits, arguments, admission.device)
                        : run_later(op, traits, arguments, stream);
+  if (traits.collective && !goes_into_graph(stream)) stream.hurry();
   std::ranges::move(results, std::back_inserter(*stack));
 }
 

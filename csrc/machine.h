@@ -13,6 +13,7 @@ struct Machine {
   int64_t memory_bytes = 0;
   int64_t stream_budget = 0;
   bool shapes_only = false;
+  bool late = false;
 };
 
 inline Machine machine;

@@ -46,6 +46,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     machine.shapes_only = true;
     machine.memory_bytes = memory_bytes;
   });
+  module.def("run_late", run_late);
   module.def("set_observer", set_observer);
   module.def("streams_held_by_graphs", streams_held_by_graphs);
   module.def("in_own_time", [](py::handle function, py::handle args, py::handle kwargs) {

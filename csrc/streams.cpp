@@ -2,8 +2,10 @@
 
 #include <Python.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <random>
 
 #include "machine.h"
 
@@ -11,6 +13,8 @@ namespace npu {
 namespace {
 
 constexpr int kPooledStreams = 32;
+constexpr size_t kDeepestQueue = 4096;
+constexpr unsigned kInterleaving = 4;
 
 auto& device_mutex = *new std::recursive_mutex;
 auto& all_streams = *new std::map<std::pair<int, c10::StreamId>, Stream>;
@@ -18,6 +22,9 @@ auto& host_clock_mutex = *new std::mutex;
 auto& host_clock = *new Clock;
 std::atomic<unsigned> streams_handed_out[kMaxDevices];
 thread_local c10::StreamId current_stream_ids[kMaxDevices];
+std::mt19937_64 dice;
+
+bool one_time_in(unsigned times) { return dice() % times == 0; }
 
 c10::Stream stream_handle(c10::DeviceIndex device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(kNPU, device), id);
@@ -40,28 +47,61 @@ void Clock::join(const Clock& other) {
 
 void Stream::submit(Step step) {
   queue_.push_back(std::move(step));
-  resume_all();
+  if (!machine.late) return resume_all();
+  catch_up([&] { return queue_.size() <= kDeepestQueue; });
+  for (auto& [key, stream] : all_streams) {
+    stream.catch_up([&] { return stream.hurried_steps_ == 0; });
+  }
+}
+
+void Stream::hurry() {
+  hurried_steps_ = queue_.size();
+  catch_up([&] { return hurried_steps_ == 0; });
+}
+
+void Stream::catch_up(c10::function_ref<bool()> done) {
+  if (!machine.late) return resume_all();
+  while (!done()) {
+    const bool moved = (one_time_in(kInterleaving) && step_any()) || step() || step_any();
+    if (!moved) return;
+  }
+}
+
+void Stream::drain() {
+  catch_up([&] { return !stalled(); });
 }
 
 // Repeats, because a step that ran may be the record that another stream is stalled on.
 void Stream::resume_all() {
   for (bool moved = true; moved;) {
     moved = false;
-    for (auto& [key, stream] : all_streams) moved |= stream.stalled() && stream.resume();
+    for (auto& [key, stream] : all_streams) {
+      while (stream.step()) moved = true;
+    }
   }
 }
 
-bool Stream::resume() {
+bool Stream::step_any() {
+  std::vector<Stream*> busy;
+  for (auto& [key, stream] : all_streams) {
+    if (stream.stalled()) busy.push_back(&stream);
+  }
+  std::ranges::shuffle(busy, dice);
+  return std::ranges::any_of(busy, &Stream::step);
+}
+
+// Whether anything ran. A replay may get some way and then have to wait.
+bool Stream::step() {
+  if (queue_.empty()) return false;
   const Moment before = clock.latest(*this);
-  while (!queue_.empty()) {
-    // Off the queue while it runs, so that a step that throws is dropped.
-    Step step = std::move(queue_.front());
-    queue_.pop_front();
-    if (!step(*this)) {
-      queue_.push_front(std::move(step));
-      break;
-    }
+  // Off the queue while it runs, so that a step that throws is dropped.
+  Step next = std::move(queue_.front());
+  queue_.pop_front();
+  if (next(*this)) {
     now();
+    hurried_steps_ -= hurried_steps_ > 0;
+  } else {
+    queue_.push_front(std::move(next));
   }
   return clock.latest(*this).tick != before.tick;
 }
@@ -105,6 +145,14 @@ std::vector<Stream*> streams_of(c10::DeviceIndex device) {
   }
   return streams;
 }
+
+void run_late(uint64_t seed) {
+  DeviceLock lock;
+  dice.seed(seed);
+  machine.late = true;
+}
+
+bool progresses_when_polled() { return machine.late && one_time_in(kInterleaving); }
 
 void host_has_seen(const Clock& clock) {
   std::lock_guard lock(host_clock_mutex);

@@ -1,7 +1,8 @@
-// Streams. Work runs as it is submitted, unless a wait has stalled its stream.
+// Streams. Work runs as it is submitted, unless a wait has stalled its stream or the device is late.
 #pragma once
 
 #include <c10/core/Stream.h>
+#include <c10/util/FunctionRef.h>
 
 #include <deque>
 #include <functional>
@@ -39,8 +40,11 @@ class Stream {
 
   bool stalled() const { return !queue_.empty(); }
   void submit(Step step);
-  // Runs all that can run. Only a step that threw leaves any such work behind.
-  static void resume_all();
+  // Runs work until `done`, or until nothing can run. A late device does little more than it must.
+  void catch_up(c10::function_ref<bool()> done);
+  void drain();
+  // Other ranks wait for the work queued so far, so even a late device runs it as soon as it can.
+  void hurry();
   // Whether the hardware is bound to run this stream's next work after `moment`.
   bool follows(Moment moment) const;
   Moment now() { return clock.advance(*this); }
@@ -49,9 +53,12 @@ class Stream {
   Clock clock;
 
  private:
-  bool resume();
+  static void resume_all();
+  static bool step_any();
+  bool step();
 
   std::deque<Step> queue_;
+  size_t hurried_steps_ = 0;
 };
 
 // Guards every stream and graph. Kernels take the GIL under it, so it is awaited without the GIL.
@@ -71,6 +78,11 @@ c10::Stream next_pooled_stream(c10::DeviceIndex device);
 c10::Stream current_stream(c10::DeviceIndex device);
 void set_current_stream(c10::Stream handle);
 std::vector<Stream*> streams_of(c10::DeviceIndex device);
+
+// From now on work waits until something needs it, and `seed` decides how streams interleave.
+void run_late(uint64_t seed);
+// Whether a late device gets on with the work that the host asks after.
+bool progresses_when_polled();
 
 // Whatever the host has seen finish comes before all that it submits afterwards.
 void host_has_seen(const Clock& clock);

@@ -7,14 +7,16 @@ import torch
 pytest.register_assert_rewrite("tests.harness")
 
 import vllm_ascend_mtp  # noqa: E402
-from tests.demo_checkpoint import demo_family, demo_model, demo_parser  # noqa: E402, F401
-from tests.harness.server import ENVIRONMENT, SIMULATE  # noqa: E402
+from tests.demo_checkpoint import demo_model, demo_parser  # noqa: E402, F401
+from tests.harness.server import ENVIRONMENT, LATE, SIMULATE  # noqa: E402
 
 SIMULATOR_TESTS = Path(__file__).parent / "simulator"
 
 
 def pytest_addoption(parser):
     parser.addoption("--npu", action="store_true", help="run on an Ascend NPU, not the simulator")
+    parser.addoption("--late", metavar="SEED", help="run every server on a late simulated device")
+    parser.addoption("--shard", metavar="I/N", default="1/1", help="the matrix's Ith share of N")
 
 
 def pytest_configure(config):
@@ -22,6 +24,8 @@ def pytest_configure(config):
     if config.getoption("npu"):
         del ENVIRONMENT[SIMULATE]
         os.environ.pop(SIMULATE, None)
+    if seed := config.getoption("late"):
+        ENVIRONMENT[LATE] = seed
     torch.set_num_threads(1)  # The other cores are the servers'.
     # vLLM chooses its platform once, when it is first imported.
     os.environ.update(

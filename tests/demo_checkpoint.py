@@ -3,6 +3,7 @@
 import hashlib
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ RECIPES = {
         for name in ("checkpoint", "examples", "model", "pages", "tokens", "training")
     ),
 }
+_scratch = tempfile.TemporaryDirectory()
 
 
 def trained(family):
@@ -34,6 +36,16 @@ def trained(family):
     return directory
 
 
+@cache
+def derived(family, quantized=None):
+    """Another family's demo model, which takes seconds to compute."""
+    directory = Path(_scratch.name, f"{family}-{quantized}")
+    flags = ["--family", family, "--base", str(trained("deepseek-v3"))]
+    flags += ["--quantize", quantized] if quantized else []
+    assert cli.main(["demo-model", str(directory), *flags]) == 0
+    return directory
+
+
 @pytest.fixture(scope="session")
 def demo_model():
     return trained("deepseek-v3")
@@ -42,16 +54,3 @@ def demo_model():
 @pytest.fixture(scope="session")
 def demo_parser():
     return trained("page-parser")
-
-
-@pytest.fixture(scope="session")
-def demo_family(demo_model, tmp_path_factory):
-    @cache
-    def make(family, quantized=None):
-        directory = tmp_path_factory.mktemp(family)
-        flags = ["--family", family, "--base", str(demo_model)]
-        flags += ["--quantize", quantized] if quantized else []
-        assert cli.main(["demo-model", str(directory), *flags]) == 0
-        return directory
-
-    return make

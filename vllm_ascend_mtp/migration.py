@@ -229,8 +229,6 @@ def _migrate_flags(config: VllmConfig) -> None:
 
 def _only_connector(outer: KVTransferConfig) -> KVTransferConfig:
     listed = outer.get_from_extra_config("connectors", [])
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
-        refuse('MultiConnector\'s "connectors" is not a list of objects', "Give one per connector")
     names = _sift(Place.CONNECTORS, {str(each.get("kv_connector")): True for each in listed})
     kept = [each for each in listed if str(each.get("kv_connector")) in names]
     if len(kept) != 1:

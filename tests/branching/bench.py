@@ -64,7 +64,7 @@ def scripted(prompt_length, root, children):
         if CHILD not in said:
             script = root
         else:
-            script, said = children[said.count(FORK)], said[said.index(CHILD) + 1 :]
+            script, said = children[said[: said.index(CHILD)].count(FORK)], said[said.index(CHILD) + 1 :]
         return script[len(said)] if len(said) < len(script) else 0
 
     return model
@@ -290,9 +290,7 @@ class Bench:
         assert images.num_freeable_slots == images.cache_size
         assert not images.request_cached_ids
         assert not self.worker.rows
-        assert not (scheduler.requests)
-        assert not (scheduler._records)
-        assert not (scheduler._branches)
+        assert scheduler.requests == scheduler._records == scheduler._branches == {}
 
     @property
     def blocks_in_use(self):

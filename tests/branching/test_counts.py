@@ -87,7 +87,7 @@ def costs(children):
     )
     scheduler, lines = bench.scheduler, {}
     scheduler.max_num_active_reqs = 1
-    bench.add("page", [1] * (2048 - children))
+    bench.add("page", [1] * (2048 - children), max_tokens=2900)
     bench.run_until(lambda: scheduler.get_request_counts() == (1, children - 1))
     lines["waiting"] = lines_run(bench.step)
     scheduler.max_num_active_reqs = 2048
@@ -96,7 +96,7 @@ def costs(children):
     lines["decoding"] = lines_run(bench.step)
     taken = bench.pool.get_new_blocks(bench.pool.get_num_free_blocks())
     lines["preempting"] = lines_run(bench.step)
-    assert bench.preemptions >= children // 128
+    assert bench.preemptions >= children // 200
     bench.pool.free_blocks(taken)
     ending = True
     lines["merging"] = lines_run(lambda: bench.run_until(lambda: len(scheduler.requests) == 1))

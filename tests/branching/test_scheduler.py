@@ -80,8 +80,8 @@ def test_each_branch_has_a_seed_of_its_own_that_follows_from_the_requests():
     def seeds(seed):
         bench = Bench(page(3))
         bench.add("page", PROMPT, seed=seed)
-        bench.run_until(lambda: len(bench.scheduler.running) == 4)
-        return {request.sampling_params.seed for request in bench.scheduler.running}
+        bench.run_until(lambda: len(bench.worker.starts) == 4)
+        return {seed, *(request.sampling_params.seed for request in bench.scheduler.running)}
 
     assert seeds(1) == seeds(1)
     assert len(seeds(1) | seeds(2)) == 8

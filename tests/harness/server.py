@@ -22,6 +22,8 @@ ROOT = Path(__file__).parents[2]
 VLLM = str(Path(sys.executable).with_name("vllm"))
 START_TIMEOUT_S = 420
 SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
+# The simulator reads its own variable on import, which a preloaded server is past.
+LATE = "LATE_SEED"
 ENVIRONMENT = {
     SIMULATE: "1",
     "VLLM_HOST_IP": "127.0.0.1",

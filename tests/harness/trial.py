@@ -1,5 +1,6 @@
 """A concurrent load on a server, judged by the fp32 reference."""
 
+import operator
 import random
 from dataclasses import dataclass
 
@@ -34,24 +35,25 @@ class Trial:
     def check_tokens(self):
         assert self.within_margin >= 0.995, f"tokens outside the margin: {self}"
 
-    def check_acceptance(self):
+    def check_acceptance(self, tolerance=0.02):
         error = abs(self.accepted_per_round - self.reference_per_round)
-        assert error <= 0.02 * self.reference_per_round, f"acceptance is off: {self}"
+        assert error <= tolerance * self.reference_per_round, f"acceptance is off: {self}"
 
     def check(self):
         self.check_tokens()
         self.check_acceptance()
 
 
-def run_trial(server, judge, drafts, jobs=None, **options):
-    def counters():
-        names = "spec_decode_num_drafts_total", "spec_decode_num_accepted_tokens_total"
-        return [server.metric(name) for name in names]
+def draft_counters(server):
+    names = "spec_decode_num_drafts_total", "spec_decode_num_accepted_tokens_total"
+    return [server.metric(name) for name in names]
 
+
+def run_trial(server, judge, drafts, jobs=None, **options):
     jobs = jobs or mixed_jobs(drafts)
-    before = counters()
+    before = draft_counters(server)
     samples = server.generate_all(jobs, **options)
-    rounds, accepted = (after - start for after, start in zip(counters(), before, strict=True))
+    rounds, accepted = map(operator.sub, draft_counters(server), before)
     assert [len(output) for _, output in samples] == [max_tokens for _, max_tokens in jobs]
     verdict = judge.verdict(samples, drafts)
     trial = Trial(verdict.within_margin, accepted / rounds, verdict.accepted_per_round)

@@ -9,6 +9,7 @@ import torch
 
 from tests.harness import faults
 from vllm_ascend_mtp import probe
+from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.worker.worker import AscendWorker
 
 
@@ -17,6 +18,12 @@ class ObservedWorker(AscendWorker):
         if fault := os.environ["PLANTED_FAULT"]:
             getattr(faults, fault)()
         super().init_device()
+
+    def compile_or_warm_up_model(self):
+        times = super().compile_or_warm_up_model()
+        if probe.attached is not None and (seed := os.environ.get("LATE_SEED")):
+            runtime.native().run_late(int(seed))
+        return times
 
     def report(self, method, folder):
         answer = json.dumps(getattr(self, method)())

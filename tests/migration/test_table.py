@@ -1,10 +1,13 @@
 """Each row of the table does what the page says."""
 
+import logging
 import os
+import shlex
 
 import pytest
 from transformers import DeepseekV3Config
 
+from tests.harness.command import config_of
 from tests.migration import page
 from tests.migration.commands import drafts, flag, mooncake
 from vllm_ascend_mtp.migration import TABLE, Place
@@ -26,6 +29,18 @@ def model(tmp_path_factory):
         architectures=["DeepseekV3ForCausalLM"], dtype="bfloat16", num_nextn_predict_layers=1
     ).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """The plugin's log. A test's environment is its own."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter("vllm.ascend_mtp")])
+    return caplog
+
+
+def configure(model, command, **process):
+    return config_of(model, *shlex.split(command), **process)
 
 
 def several(*connectors):
@@ -59,7 +74,7 @@ def with_every_ignored_setting():
     return " ".join(parts)
 
 
-def test_an_ignored_setting_gets_one_line_and_is_gone(configure, model, said):
+def test_an_ignored_setting_gets_one_line_and_is_gone(model, said):
     config = configure(model, with_every_ignored_setting())
     config.__post_init__()  # As the engine's own process does.
     assert sorted(said.messages) == sorted(
@@ -77,7 +92,7 @@ def test_an_ignored_setting_gets_one_line_and_is_gone(configure, model, said):
     assert transfer.kv_load_failure_policy == "recompute"
 
 
-def test_of_several_api_servers_only_their_launcher_speaks(configure, model, said):
+def test_of_several_api_servers_only_their_launcher_speaks(model, said):
     command = with_every_ignored_setting()
     configure(model, command, _api_process_count=2, _api_process_rank=-1)
     lines = list(said.messages)
@@ -86,13 +101,13 @@ def test_of_several_api_servers_only_their_launcher_speaks(configure, model, sai
     assert Settings.of(config) == Settings()
 
 
-def test_a_command_with_nothing_to_migrate_gets_no_line(configure, model, said):
+def test_a_command_with_nothing_to_migrate_gets_no_line(model, said):
     os.environ |= dict.fromkeys(outcomes("honoured")[Place.ENVIRONMENT], "1")
     configure(model, f"{drafts(3, enforce_eager=False)} --fail-on-environ-validation")
     assert said.messages == []
 
 
-def test_an_eager_drafter_is_honoured_with_a_hint(configure, model, said):
+def test_an_eager_drafter_is_honoured_with_a_hint(model, said):
     config = configure(model, drafts(3, "deepseek_mtp", enforce_eager=True))
     assert (config.speculative_config.method, config.speculative_config.enforce_eager) == (
         "mtp",
@@ -102,7 +117,7 @@ def test_an_eager_drafter_is_honoured_with_a_hint(configure, model, said):
     assert "no longer needed" in hint
 
 
-def test_a_misspelt_variable_gets_a_suggestion(configure, model, said):
+def test_a_misspelt_variable_gets_a_suggestion(model, said):
     os.environ |= {"VLLM_ASCEND_ENABLE_MALPO": "1", "VLLM_ASCEND_ENABLE_DBO": "1"}
     configure(model, "")
     assert said.messages == [
@@ -124,7 +139,6 @@ def test_a_misspelt_variable_gets_a_suggestion(configure, model, said):
         ),
         (several({"kv_connector": "AscendStoreConnector"}), "has 0. Use one MooncakeConnectorV1"),
         (several(mooncake("consumer", 1), mooncake("consumer", 2)), "exactly one.*has 2"),
-        (several("MooncakeConnectorV1"), "not a list of objects"),
         *(
             (
                 flag("kv-transfer", kv_connector=name, kv_role="kv_producer"),
@@ -134,7 +148,7 @@ def test_a_misspelt_variable_gets_a_suggestion(configure, model, said):
         ),
     ],
 )
-def test_what_is_refused_says_what_to_use(configure, model, command, message):
+def test_what_is_refused_says_what_to_use(model, command, message):
     with pytest.raises(ValueError, match=message):
         configure(model, command)
 

@@ -37,12 +37,13 @@ RECOMPUTE = "The decode server is computing"
 class Side(Server):
     """One server, with its `--kv-transfer-config` as operators write it."""
 
-    def __init__(self, model, role, *flags, extra=None, **transfer):
+    def __init__(self, model, role, *flags, extra=None, env=None, fault="", **transfer):
         self.kv_port = int(transfer.setdefault("kv_port", str(free_port())))
         transfer |= {"kv_connector": "MooncakeConnectorV1", "kv_role": f"kv_{role}"}
         config = json.dumps(transfer | {"kv_connector_extra_config": extra or {}})
         eager = ["--enforce-eager"] * (role == "producer")
-        super().__init__(model, *SMALL, *eager, *flags, *WINDOWS, "--kv-transfer-config", config)
+        flags = *SMALL, *eager, *flags, *WINDOWS, "--kv-transfer-config", config
+        super().__init__(model, *flags, env=env, fault=fault)
 
     def wait_until_ready(self):
         super().wait_until_ready()

@@ -113,9 +113,9 @@ def transparent(seed):
 def transparent_palette(seed):
     holed = blotches(150, 125, seed).quantize()
     image = holed.convert("RGB")
-    holed.paste(99, (0, 0, 90, 90))
-    image.paste("white", (0, 0, 90, 90))
-    return saved(holed, transparency=99), image
+    holed.paste(5, (0, 0, 90, 90))
+    image.paste("white", mask=Image.fromarray(np.asarray(holed) == 5))
+    return saved(holed, transparency=5), image
 
 
 def rotated(seed):
@@ -204,4 +204,4 @@ def test_requests_with_none_or_several_images_share_steps(server, oracle):
     for reply, images in zip(replies, requests, strict=True):
         check_answer(oracle, reply, *images)
     check_decoding_stays_in_graphs(server)
-    assert 0 < server.rpc("cached_image_tokens")[0] <= LARGEST_IMAGE
+    assert 0 < server.ask_every_rank("cached_image_tokens")[0] <= LARGEST_IMAGE

@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         except ValueError as error:
             raise CommandError(error) from None
         os.environ.update(VLLM_ASCEND_MTP_SIMULATE="1", VLLM_NO_USAGE_STATS="1")
+        os.environ.update(VLLM_ASCEND_MTP_SIM_CHIP=chip.device_name)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         vllm_ascend_mtp.register()
         from vllm_ascend_mtp.preflight.examination import Examination, Load

@@ -60,6 +60,9 @@ def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from vllm_ascend_mtp.preflight.typical import typical_description
+    from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description
+
     parser = FlexibleArgumentParser(
         prog="vllm-ascend-mtp preflight", usage="%(prog)s MODEL [FLAG...]"
     )
@@ -71,6 +74,10 @@ def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]
         notes.append(
             "--kv-transfer-config is left out: the transfer is neither checked nor counted."
         )
+    if given.quantization == "ascend" and Description.find(str(model), None) is None:
+        config = json.loads((model / "config.json").read_bytes())
+        (model / DESCRIPTION).write_text(json.dumps(typical_description(config)))
+        notes.append(f"There is no {DESCRIPTION}, so attention is W8A8 and MLPs W8A8_DYNAMIC.")
     vars(given).update(
         model=str(model),
         load_format="dummy",

@@ -43,7 +43,7 @@ class Examination:
     def __init__(self, report: Report, chip: Chip) -> None:
         self._report = report
         self._chip = chip
-        self._broken = keep_shapes_only(chip.device_name, chip.memory_bytes)
+        self._broken = keep_shapes_only(chip.memory_bytes)
 
     def run(self, model: Path, flags: Sequence[str], load: Load) -> None:
         # Without DP's coordination, vLLM takes every rank to have this one's batch.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import Any
 from unittest.mock import patch
 
 import torch_npu
@@ -32,8 +33,9 @@ class ShapesWorker(AscendWorker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         weights = self.weights = []
+        stock: Any = model_loader._LOAD_FORMAT_TO_MODEL_LOADER["dummy"]
 
-        class WeighingLoader(model_loader.DummyModelLoader):
+        class WeighingLoader(stock):
             """Sees the parameters as a checkpoint holds them, before any is copied or dropped."""
 
             def load_weights(self, model: object, model_config: ModelConfig) -> None:

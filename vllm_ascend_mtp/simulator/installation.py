@@ -54,6 +54,8 @@ def _start_device() -> None:
         traits.launched_aten_operators(),
         traits.VIEWS,
     )
+    if settings.late_seed:
+        native.run_late(settings.late_seed)
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     # torch.accelerator skips its work on a device that has never held a tensor.

@@ -20,6 +20,8 @@ class Settings:
     chip: str
     streams: int
     hccl_timeout_s: float
+    late_seed: int
+    """0 for a device that runs work as soon as it can."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -38,6 +40,7 @@ class Settings:
             chip=chip,
             streams=_positive("STREAMS", int, 2048),
             hccl_timeout_s=_positive("HCCL_TIMEOUT_S", float, 120.0),
+            late_seed=_positive("LATE_SEED", int, 1) if f"{_PREFIX}LATE_SEED" in os.environ else 0,
         )
 
 

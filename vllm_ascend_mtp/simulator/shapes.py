@@ -1,6 +1,5 @@
 """Running on shapes alone: contracts are checked and memory is counted, but nothing is stored."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +12,8 @@ Observer = Callable[[str, str, list[Any], list[Any]], None]
 """Takes an operator's qualified name and overload, and host views of its arguments and results."""
 
 
-def keep_shapes_only(chip: str, memory_bytes: int) -> list[rules.ContractError]:
+def keep_shapes_only(memory_bytes: int) -> list[rules.ContractError]:
     """For the rest of the process. Broken rules then gather in the list that this returns."""
-    os.environ["VLLM_ASCEND_MTP_SIM_CHIP"] = chip
-    runtime.settings.cache_clear()
     runtime.native().keep_shapes_only(memory_bytes)
     rules.collected = []
     return rules.collected

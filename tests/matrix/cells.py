@@ -1,0 +1,91 @@
+"""The features that can be combined, and the flags that a combination needs."""
+
+import json
+from itertools import combinations
+
+from tests.harness.layouts import DCP2, DP2, EP, FEW_GRAPHS, PCP2, TP2
+from tests.harness.server import mtp
+from tests.harness.trial import CHUNKED, MAX_LENGTH
+from tests.matrix.forks import CHILD, FORK
+
+# A cell takes one value from each axis. The first is the default.
+AXES = (
+    ("deepseek-v3", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2"),
+    ("bf16", "W8A8"),
+    ("ACL", "eager", "torchair"),
+    ("bounded", "exact"),
+    ("K3", "K0", "K1", "K5"),
+    ("TP1", "TP2"),
+    ("DP1", "DP2"),
+    ("no-EP", "EP"),
+    ("PCP1", "PCP2"),
+    ("DCP1", "DCP2"),
+    ("one-server", "disaggregated"),
+    ("chunked", "unchunked"),
+    ("prefix-cache", "no-prefix-cache"),
+    ("async", "sync"),
+    ("greedy", "random", "penalties"),
+    ("no-forks", "forks"),
+)
+AXIS_OF = {value: axis for axis in AXES for value in axis}
+_FLAGS = {
+    "eager": ("--enforce-eager",),
+    "TP2": TP2,
+    "DP2": DP2,
+    "EP": EP,
+    "PCP2": PCP2,
+    "DCP2": DCP2,
+    "unchunked": (
+        *("--no-enable-chunked-prefill", "--long-prefill-token-threshold", 0),
+        *("--max-num-batched-tokens", 2 * MAX_LENGTH),
+    ),
+    "no-prefix-cache": ("--no-enable-prefix-caching",),
+    "sync": ("--no-async-scheduling",),
+    "forks": ("--hf-overrides", json.dumps({"fork_token_id": FORK, "child_token_id": CHILD})),
+    **{f"K{drafts}": mtp(drafts) for drafts in (1, 3, 5)},
+}
+
+
+class Cell(tuple):
+    @classmethod
+    def of(cls, *values):
+        """The defaults, but for `values`, of which the last on an axis counts."""
+        chosen = {AXIS_OF[value]: value for value in values}
+        return cls(chosen.get(axis, axis[0]) for axis in AXES)
+
+    @classmethod
+    def named(cls, name):
+        return cls.of(*name.split("+"))
+
+    def __str__(self):
+        return "+".join([self.family, *(v for v in self[1:] if v != AXIS_OF[v][0])])
+
+    @property
+    def family(self):
+        return self[0]
+
+    @property
+    def quantized(self):
+        return "W8A8" if "W8A8" in self else None
+
+    @property
+    def drafts(self):
+        return next(int(value[1:]) for value in self if value.startswith("K"))
+
+    @property
+    def ranks(self):
+        return 2 ** len({"TP2", "DP2", "PCP2"}.intersection(self))
+
+    @property
+    def pairs(self):
+        return set(combinations(self, 2))
+
+    @property
+    def flags(self):
+        settings = {"lengths": "exact" if "exact" in self else "bounded"}
+        if "torchair" in self:  # Tracing is slow, so only the largest batch gets graphs.
+            settings["torchair_graph_config"] = {"enabled": True, "graph_batch_sizes": [7]}
+        if "forks" in self:
+            settings["forking"] = {"root_cache_threshold": 1}
+        own = (flag for value in self for flag in _FLAGS.get(value, ()))
+        return *CHUNKED, *FEW_GRAPHS, "--additional-config", json.dumps(settings), *own

@@ -1,0 +1,94 @@
+"""One cell, through real engines, the judge and the ledger."""
+
+import math
+from contextlib import contextmanager
+from functools import cache
+
+from tests.demo_checkpoint import derived
+from tests.harness.server import LATE, Server, mtp
+from tests.harness.trial import (
+    Trial,
+    check_decoding_stays_in_graphs,
+    draft_counters,
+    mixed_jobs,
+)
+from tests.matrix.forks import branches
+from tests.transfer.pair import RECOMPUTE, Routed, Side, check_no_block_is_held, together
+from vllm_ascend_mtp.reference.judge import MARGIN, Judge
+from vllm_ascend_mtp.reference.quantize import dequantize
+
+MIN_P = 0.1
+SAMPLING = {
+    "random": {"temperature": 1, "min_p": MIN_P, "top_k": 20, "top_p": 0.9999, "seed": 1},
+    # Too light to change a token, so that the judge still knows what is right.
+    "penalties": {"frequency_penalty": 1e-3, "repetition_penalty": 1.0001, "logprobs": 1},
+}
+SPARSE = "deepseek-v3.2", "glm-5.2"
+
+
+@cache
+def judge_of(family, quantized=None, margin=MARGIN):
+    model = derived(family, quantized)
+    if quantized:
+        dequantize(model, model := model.with_name(f"{model.name}-dequantized"))
+    return Judge(model, margin)
+
+
+@contextmanager
+def serving(cell):
+    """Where requests go, and the server that decodes them. A simulated device runs late."""
+    model, late = derived(cell.family, cell.quantized), {LATE: "1"}
+    if "disaggregated" not in cell:
+        with Server(model, *cell.flags, env=late) as server:
+            yield server, server
+        return
+    prefill = Side(model, "producer", *(mtp(1) if cell.drafts else ()), env=late)
+    decode = Side(model, "consumer", *cell.flags, env=late)
+    with together(prefill, decode), Routed(prefill, decode) as front:
+        yield front, decode
+        check_no_block_is_held(prefill)
+        assert RECOMPUTE not in decode.log
+
+
+def check_cell(cell):
+    with serving(cell) as (front, decoder):
+        check_output(cell, front)
+        check_ledger(cell, decoder)
+        check_no_block_is_held(decoder)
+
+
+def check_output(cell, front):
+    margin = MARGIN - math.log(MIN_P) * ("random" in cell)
+    judge = judge_of(cell.family, cell.quantized, margin)
+    jobs = mixed_jobs(cell.drafts, ordinary=3)
+    if "forks" in cell:  # Each line then takes a child and a prefill.
+        jobs = [(prompt, max_tokens // 2) for prompt, max_tokens in jobs[:8]]
+    options = next((SAMPLING[value] for value in cell if value in SAMPLING), {})
+    samples = front.generate_all(jobs, clients=2 if "forks" in cell else 8, **options)
+    if "forks" in cell:
+        families = zip(samples, jobs, strict=True)
+        samples = [one for sample, job in families for one in branches(judge, *sample, job[1])]
+        assert len(samples) > 2 * len(jobs)
+    else:
+        assert [len(output) for _, output in samples] == [max_tokens for _, max_tokens in jobs]
+
+    verdict = judge.verdict(samples, cell.drafts)
+    rounds, accepted = draft_counters(front) if cell.drafts else (1, 0)
+    trial = Trial(verdict.within_margin, accepted / rounds, verdict.accepted_per_round)
+    print(trial, verdict)
+    trial.check_tokens()
+    # The judge cannot know what was drawn in a last round, past the end of the output.
+    trial.check_acceptance(0.05 if "random" in cell else 0.02)
+    if "random" in cell:
+        assert verdict.worst_shortfall > MARGIN, "nothing was drawn at random"
+
+
+def check_ledger(cell, server):
+    reads_lengths = "exact" in cell and cell.family not in SPARSE and cell.drafts > 0
+    if "eager" not in cell and not reads_lengths:
+        check_decoding_stays_in_graphs(server, cell.ranks)
+        return
+    for ledger in server.ask_every_rank("step_ledger"):
+        assert ledger["decode_steps"] > 0
+        assert ledger["eager_decode_steps"] == ledger["decode_steps"] * ("eager" in cell)
+        assert reads_lengths or not ledger["host_waits"]

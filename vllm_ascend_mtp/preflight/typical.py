@@ -1,0 +1,25 @@
+"""A description for a model that has none yet, to size a deployment on dummy weights."""
+
+from typing import Any
+
+from vllm_ascend_mtp.quantization.description import Type
+
+_ATTENTION = "q_proj", "k_proj", "v_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
+_MLP = "gate_proj", "up_proj", "down_proj"
+
+
+def typical_description(config: dict[str, Any]) -> dict[str, str]:
+    """As in ModelSlim's recipes for DeepSeek: `kv_b_proj`, routers and the indexer stay float.
+
+    Some names are of layers that the model lacks, which does no harm.
+    """
+    experts = range(config.get("n_routed_experts") or config.get("num_experts") or 0)
+    mlps = "mlp", "mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in experts)
+    types = {f"self_attn.{name}": Type.W8A8 for name in _ATTENTION}
+    types |= {f"{mlp}.{name}": Type.W8A8_DYNAMIC for mlp in mlps for name in _MLP}
+    depth = config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)
+    return {
+        f"model.layers.{index}.{name}.weight": type_
+        for index in range(depth)
+        for name, type_ in types.items()
+    }
