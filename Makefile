@@ -6,7 +6,7 @@ PORT ?= 8000
 
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 
-.PHONY: install serve lint quick test test-npu bench
+.PHONY: install serve lint quick test test-npu bench matrix matrix-plan soak
 
 install: $(VENV)/installed
 
@@ -37,6 +37,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 quick: install
 	$(BIN)/pytest -m 'not slow'
@@ -49,12 +50,27 @@ test-npu:
 	$(PYTHON) -m pytest --npu $(PYTEST_FLAGS)
 
 ifeq ($(wildcard /dev/davinci_manager),)
+RUN := VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/python
+matrix matrix-plan soak: install
+
 bench: install $(DEMO)/config.json
-	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks $(DEMO) \
-		--shared-prompt $(BENCH_FLAGS)
+	OMP_NUM_THREADS=1 $(RUN) -m benchmarks $(DEMO) --shared-prompt $(BENCH_FLAGS)
 else
+RUN := $(PYTHON)
+DEVICE := --npu
+
 bench:
 	$(PYTHON) -m benchmarks $(or $(MODEL),$(error Name a checkpoint, as in MODEL=DIR)) $(BENCH_FLAGS)
 endif
+
+matrix:
+	$(RUN) -m pytest $(DEVICE) --verbose --shard $(or $(SHARD),1/1) tests/matrix/every_cell.py
+	$(RUN) -m tests.matrix record
+
+matrix-plan:
+	VLLM_LOGGING_LEVEL=ERROR $(RUN) -m tests.matrix plan
+
+soak:
+	SOAK_REQUESTS=5000 $(RUN) -m pytest $(DEVICE) --capture no --timeout 0 tests/load/test_soak.py
 
 -include conformance/conformance.mk

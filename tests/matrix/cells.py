@@ -28,6 +28,17 @@ AXES = (
     ("no-forks", "forks"),
 )
 AXIS_OF = {value: axis for axis in AXES for value in axis}
+# Each family, in the layouts that its operators use.
+IN_CI = (
+    "deepseek-v3+forks+K5+random",
+    "deepseek-v3.2+W8A8",
+    "deepseek-v3.2+TP2+DCP2+K1",
+    "glm-4+W8A8+TP2+EP+random",
+    "glm-4-lite+sync+penalties",
+    "glm-5.2+TP2+DP2+EP",
+    "glm-5.2+W8A8+disaggregated",
+    "glm-5.2+PCP2+K1+torchair",
+)
 _FLAGS = {
     "eager": ("--enforce-eager",),
     "TP2": TP2,

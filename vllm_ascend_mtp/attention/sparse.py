@@ -56,7 +56,8 @@ class SparseAttention:
             return sparse_shards.select(indexer, queries, self._shard.count(positions + 1), rows)
         best = indexer.best(queries, rows.block_table, rows.query_ends, rows.lengths)
         if self.outlives_its_pass:  # A later pass could see what this one's causal mode hides.
-            return best.masked_fill(best > positions.int()[:, None, None], NO_ENTRY)
+            ranks = torch.arange(self._top_k, device=best.device)
+            return best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)
         return best
 
     def attend(self, queries: Queries, cache: Keys, rows: SparseRows, scale: float) -> torch.Tensor:

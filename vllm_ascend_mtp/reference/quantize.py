@@ -147,7 +147,9 @@ def _quantize_layer(layer: str, type_: str, tensors: Tensors, inputs: Tensor | N
 
 def _round_rows(weight: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Symmetric levels and a scale for each row. With few levels it pays to clip the largest."""
-    peak = weight.abs().amax(1, keepdim=True).clamp(min=1e-6)
+    peak = weight.abs().amax(1, keepdim=True)
+    # A static layer's bias is stored in steps of its row's scale, which must not be minute.
+    peak = peak.where(peak > 0, peak.max().clamp(min=1e-6))
     scales = peak / top * torch.linspace(1, 0.5, 11 if top < 127 else 1)[:, None, None]
     levels = (weight / scales).round().clamp(-top - 1, top)
     best = (levels * scales - weight).square().sum(-1).argmin(0), torch.arange(len(weight))

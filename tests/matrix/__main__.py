@@ -1,0 +1,20 @@
+"""`plan` asks start-up what it refuses and chooses the cells. `record` notes those that passed."""
+
+import argparse
+
+from tests.matrix.cells import IN_CI, Cell
+from tests.matrix.plan import cover, refused_pairs
+from tests.matrix.record import PASSED, Record
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.matrix", description=__doc__)
+    parser.add_argument("action", choices=["plan", "record"])
+    action, record = parser.parse_args().action, Record.read()
+    if action == "plan":
+        refused = refused_pairs()
+        names = map(str, cover(refused, map(Cell.named, IN_CI)))
+        record.refused = {"+".join(pair): reason for pair, reason in refused.items()}
+        record.cells = {name: record.cells.get(name, []) for name in names}
+    for name, devices in record.cells.items():
+        record.cells[name] = sorted({*devices, *(f.parent.name for f in PASSED.glob(f"*/{name}"))})
+    record.write()

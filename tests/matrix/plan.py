@@ -1,0 +1,69 @@
+"""Cells that between them hold every pair of values that start-up does not refuse."""
+
+import random
+import re
+from functools import cache
+from itertools import combinations, product
+
+from tqdm import tqdm
+
+from tests.demo_checkpoint import derived
+from tests.harness.command import config_of
+from tests.matrix.cells import AXES, Cell
+
+PAIRS = [pair for axes in combinations(AXES, 2) for pair in product(*axes)]
+MOST_RANKS = 4
+_CONSUMER = '{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}'
+
+
+@cache
+def refusal(cell):
+    """Start-up's own reason for refusing a cell, if it does."""
+    transfer = ("--kv-transfer-config", _CONSUMER) if "disaggregated" in cell else ()
+    try:
+        config_of(derived(cell.family, cell.quantized), *cell.flags, *transfer)
+    except ValueError as error:
+        reason = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
+        return re.sub(r"^vllm-ascend-mtp: ", "", reason)
+    return None
+
+
+def has_its_ranks(cell):
+    """EP and DCP add no ranks. They share out those of other axes."""
+    experts_spread = "EP" not in cell or cell.ranks > 1
+    cache_spreads = "DCP2" not in cell or "TP2" in cell or "PCP2" in cell
+    return experts_spread and cache_spreads and cell.ranks <= MOST_RANKS
+
+
+def smallest_with(pair):
+    cells = (Cell.of(*ranks, *pair) for ranks in [(), ("TP2",), ("PCP2",)])
+    return next(filter(has_its_ranks, cells))
+
+
+def refused_pairs():
+    reasons = {pair: refusal(smallest_with(pair)) for pair in tqdm(PAIRS, unit="pair")}
+    return {pair: reason for pair, reason in reasons.items() if reason}
+
+
+def cover(refused, start_with):
+    cells, rng = list(start_with), random.Random(0)
+    missing = set(PAIRS).difference(refused, *(cell.pairs for cell in cells))
+
+    def merit(cell):
+        """Ranks take time, and tracing on each of them takes more."""
+        if not has_its_ranks(cell) or not cell.pairs.isdisjoint(refused):
+            return -1
+        cost = cell.ranks * (1 + ("torchair" in cell)) + ("disaggregated" in cell)
+        return len(cell.pairs & missing) / (4 + cost)
+
+    def climb(cell):
+        for axis in 2 * rng.sample(AXES, len(AXES)):
+            cell = max((Cell.of(*cell, value) for value in rng.sample(axis, len(axis))), key=merit)
+        return cell
+
+    while missing:
+        starts = [smallest_with(pair) for pair in rng.choices(sorted(missing), k=20)]
+        ranked = sorted([*map(climb, starts), *starts], key=merit, reverse=True)
+        cells.append(next(cell for cell in ranked if not refusal(cell)))
+        missing -= cells[-1].pairs
+    return cells

@@ -1,0 +1,53 @@
+"""The plan and its results, as they are committed, and the page that is made from them."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tests.harness.server import ROOT
+from tests.matrix.cells import AXES, AXIS_OF, Cell
+
+FILE, PAGE = Path(__file__).with_name("record.json"), ROOT / "docs/support.md"
+PASSED = ROOT / "build/matrix"
+"""Holds `DEVICE/CELL` for each cell that has passed, so shards merge by copying."""
+_GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+
+
+@dataclass
+class Record:
+    refused: dict
+    """Start-up's reason, by pair of values."""
+    cells: dict
+    """The devices that each cell has passed on."""
+
+    @classmethod
+    def read(cls):
+        return cls(**json.loads(FILE.read_text()))
+
+    def write(self):
+        FILE.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        PAGE.write_text(self.page())
+
+    def devices_of(self, pair):
+        holding = (name for name in self.cells if set(pair) <= set(Cell.named(name)))
+        return {device for name in holding for device in self.cells[name]}
+
+    def page(self):
+        reasons = list(dict.fromkeys(self.refused.values()))
+
+        def entry(pair):
+            if AXIS_OF[pair[0]] == AXIS_OF[pair[1]]:
+                return ""
+            if reason := self.refused.get("+".join(pair)):
+                return f"**{1 + reasons.index(reason)}**"
+            return " ".join(sorted(device[0].upper() for device in self.devices_of(pair))) or "?"
+
+        shown = [*AXES[0], *(value for axis in AXES[1:] for value in axis[1:])]
+        rows = [["", *shown[:-1]], ["---"] * len(shown)]
+        for at, value in enumerate(shown[len(AXES[0]) :], len(AXES[0])):
+            entries = [entry((other, value)) for other in shown[:at]]
+            rows.append([f"**{value}**", *entries, *[""] * (len(shown) - 1 - at)])
+        lines = ["", *(f"| {' | '.join(row)} |" for row in rows), ""]
+        lines += [f"{number}. {reason[0].upper()}{reason[1:]}" for number, reason in enumerate(reasons, 1)]
+        return _GENERATED.sub(lambda _: "\n".join([*lines, "", ""]), PAGE.read_text())
