@@ -11,7 +11,7 @@ _TORCHAIR = {
 
 @dataclass(frozen=True)
 class Run:
-    model: Literal["mla", "gqa"]
+    model: Literal["mla", "gqa", "int8-sparse"]
     options: dict[str, Any] = field(default_factory=dict)
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
@@ -42,6 +42,11 @@ RUNS = {
         {**_MTP, **_TORCHAIR, "prefill_context_parallel_size": 2, "enable_expert_parallel": True},
         ("npu::npu_moe_distribute_dispatch_v2",),
         on_request=True,
+    ),
+    "torchair-int8-sparse": Run(
+        "int8-sparse",
+        {**_MTP, **_TORCHAIR},
+        ("npu::npu_mla_prolog_v3", "npu::npu_lightning_indexer", "npu::npu_dequant_swiglu_quant"),
     ),
     "torchair-gqa": Run("gqa", _TORCHAIR),
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -58,6 +58,8 @@ def check(config: VllmConfig) -> None:
         if in_use:
             refuse(f"{feature} is not supported", remedy)
     _check_model(config.model_config)
+    if config.load_config.load_format != "dummy":
+        _tensor_names(config.model_config)
     _check_block_size(config)
     _check_speculation(config)
     _check_layout(config)
@@ -245,13 +247,21 @@ def _has_mtp_layer(draft: ModelConfig) -> bool:
     """Conversions often drop the layer's weights and keep its entry in config.json."""
     if not getattr(draft.hf_config, "num_nextn_predict_layers", 0):
         return False
-    files = sorted(Path(draft.model).glob("*.safetensors"), reverse=True)
-    for file in files:
-        with safe_open(file, "np") as weights:
-            if any(".eh_proj." in name for name in weights.keys()):  # noqa: SIM118
-                return True
+    names = _tensor_names(draft)
     # Weights that are not on this disk yet are checked as they load.
-    return not files
+    return not names or any(".eh_proj." in name for name in names)
+
+
+def _tensor_names(model: ModelConfig) -> list[str]:
+    """Refuses a damaged file, which vLLM would meet minutes later and not name."""
+    names = []
+    for file in Path(model.model).glob("[!.]*.safetensors"):
+        try:
+            with safe_open(file, "np") as weights:
+                names += weights.keys()
+        except (OSError, SafetensorError) as error:
+            refuse(f"{file} is cut short or damaged ({error})", "Fetch it again")
+    return names
 
 
 def _check_layout(config: VllmConfig) -> None:

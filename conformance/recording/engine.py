@@ -12,10 +12,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from conformance.runs import RUNS, Run
 from vllm_ascend_mtp.reference import vocabulary
-from vllm_ascend_mtp.reference.checkpoint import write_checkpoint
+from vllm_ascend_mtp.reference.checkpoint import Checkpoint, write_checkpoint
 from vllm_ascend_mtp.reference.demo_model import DemoModel
+from vllm_ascend_mtp.reference.families import convert
 from vllm_ascend_mtp.reference.initial_weights import initialise
 from vllm_ascend_mtp.reference.language import prompt_ids
+from vllm_ascend_mtp.reference.quantize import quantize
 
 MAX_LENGTH = 256
 # By prompt length. The longest takes three chunks, and the shortest resembles a verify row.
@@ -35,6 +37,17 @@ def write_mla_model(directory: Path) -> None:
     model = DemoModel()
     initialise(model)
     write_checkpoint(model, directory)
+
+
+def write_int8_sparse_model(directory: Path) -> None:
+    """Wide enough for the fused prolog, with int4 experts in the MTP layer."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_mla_model(in_bf16 := Path(folder))
+        model = Checkpoint.read(in_bf16)
+        for family in "deepseek-v3-wide", "glm-5.2":
+            convert(model, family)
+        model.write(in_bf16)
+        quantize(in_bf16, directory, types={"*.2.mlp.experts.*": "W4A8_DYNAMIC"})
 
 
 def write_gqa_model(directory: Path) -> None:
@@ -70,5 +83,10 @@ if __name__ == "__main__":
     chosen = RUNS[sys.argv[1]]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        {"mla": write_mla_model, "gqa": write_gqa_model}[chosen.model](Path(scratch))
+        writers = {
+            "mla": write_mla_model,
+            "gqa": write_gqa_model,
+            "int8-sparse": write_int8_sparse_model,
+        }
+        writers[chosen.model](Path(scratch))
         serve(chosen, Path(scratch))

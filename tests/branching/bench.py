@@ -64,7 +64,10 @@ def scripted(prompt_length, root, children):
         if CHILD not in said:
             script = root
         else:
-            script, said = children[said[: said.index(CHILD)].count(FORK)], said[said.index(CHILD) + 1 :]
+            script, said = (
+                children[said[: said.index(CHILD)].count(FORK)],
+                said[said.index(CHILD) + 1 :],
+            )
         return script[len(said)] if len(said) < len(script) else 0
 
     return model

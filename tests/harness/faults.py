@@ -4,9 +4,13 @@ import torch
 from vllm.model_executor.models import deepseek_mtp
 
 from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.decoding import buffers
 from vllm_ascend_mtp.decoding.step import DecodeStep
 from vllm_ascend_mtp.drafting.mtp import MtpDrafter
+from vllm_ascend_mtp.graphs.acl import AclGraphs
+from vllm_ascend_mtp.layers import experts, moe, shared_expert
 from vllm_ascend_mtp.worker import warmup
+from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 def draft_positions_stand_still():
@@ -32,3 +36,53 @@ def no_logits_warm_up():
     warmup.warm_up_logits = lambda runner: None
     DecodeStep.profile = lambda step: None
     DecodeStep.warm_up = lambda step, *args, **kwargs: None
+
+
+def no_fused_swiglu():
+    """No fault: the plain path, for the fused one to be compared with."""
+    experts.can_fuse_swiglu = shared_expert.can_fuse_swiglu = lambda width: False
+
+
+def gather_in_short_runs():
+    """No fault: what only a long prompt on many ranks would reach."""
+    moe.MOST_GATHERED_TOKENS = 50
+
+
+def uploads_share_one_pinned_buffer():
+    staging = {}
+
+    def upload(array, out):
+        if out.dtype not in staging:
+            staging[out.dtype] = torch.empty(1024, dtype=out.dtype, pin_memory=True)
+        pinned = staging[out.dtype][: out.numel()].view(out.shape)
+        out.copy_(pinned.copy_(torch.from_numpy(array)), non_blocking=True)
+
+    buffers.async_tensor_h2d = upload
+
+
+def updates_do_not_wait_for_the_last_replay():
+    build = AclGraphs.__init__
+
+    def faulty(graphs, *args, **kwargs):
+        build(graphs, *args, **kwargs)
+        graphs._update_stream.wait_stream = lambda stream: None
+
+    AclGraphs.__init__ = faulty
+
+
+def tokens_are_copied_out_without_a_wait():
+    build = AscendRunner.__init__
+
+    def faulty(runner, *args):
+        build(runner, *args)
+        runner.output_copy_stream = torch.npu.Stream()
+        runner.output_copy_stream.wait_stream = lambda stream: None
+
+    AscendRunner.__init__ = faulty
+
+
+def blocks_are_sent_without_a_wait():
+    from vllm_ascend_mtp.transfer.sender import Sender
+
+    record = Sender._record
+    Sender._record = lambda sender, orders, written: record(sender, orders, None)

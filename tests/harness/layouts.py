@@ -12,6 +12,10 @@ PCP2 = "--prefill-context-parallel-size", 2
 EP = ("--enable-expert-parallel",)
 BY_BLOCK = "--cp-kv-cache-interleave-size", 128
 EXACT = "--additional-config", '{"lengths": "exact"}'
+TORCHAIR = (
+    "--additional-config",
+    json.dumps({"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [7]}}),
+)
 # Ranks share two cores here, and every graph size costs each of them a warm-up step.
 FEW_GRAPHS = "--compilation-config", json.dumps({"decode_cudagraph_capture_request_sizes": [1, 3]})
 ON_FIRST_RANK = {"X-data-parallel-rank": "0"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -66,12 +67,13 @@ class Server:
         python_path=None,
         command=VLLM,
         cwd=ROOT,
+        port=None,
     ):
         self._scratch = tempfile.TemporaryDirectory()
         self._reports = Path(self._scratch.name)
         self._log = self._reports / "server.log"
         self._family = set()
-        port = free_port()
+        port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         arguments = [command, "serve", str(model), *map(str, flags)]
         if "--headless" not in flags:
@@ -109,12 +111,17 @@ class Server:
 
     def __exit__(self, kind, *_):
         if kind is not None:
-            print(self.log[-12_000:])
+            print(self.excerpt)
         self.close()
 
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def excerpt(self):
+        """The end of the log, without the API server's echo of each failed request."""
+        return re.sub(r"(?m)^\(APIServer.*\n", "", self.log)[-12_000:]
 
     def wait_until_ready(self):
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -89,3 +90,30 @@ class ObservedWorker(AscendWorker):
         """Without block 0, which belongs to no request, and which padding may write to."""
         caches = [cache[1:] for cache in self.model_runner.kv_caches]
         return [int(cache.cpu().view(torch.int16).long().sum()) for cache in caches]
+
+    def memory(self):
+        """Bytes allocated now, and the most above that since the last call."""
+        now, peak = torch.npu.memory_allocated(), torch.npu.max_memory_allocated()
+        torch.npu.reset_peak_memory_stats()
+        return {"allocated": now, "passing": peak - now}
+
+    def load_model(self, **options):
+        super().load_model(**options)
+        self._loaded = self.memory()
+
+    def loading(self):
+        """What loading needed, and the bytes of each layer's parameters by dtype."""
+        layers = [Counter() for _ in self.model_runner.model.model.layers]
+        for sizes, layer in zip(layers, self.model_runner.model.model.layers, strict=True):
+            for parameter in layer.parameters():
+                sizes[str(parameter.dtype)] += parameter.nbytes
+        weights = self.model_runner.model_memory_usage
+        return {"passing": self._loaded["passing"], "weights": weights, "layers": layers}
+
+    def watch_operators(self):
+        self._operators = Counter()
+        runtime.native().set_observer(lambda name, *_: self._operators.update([name]))
+
+    def watched_operators(self):
+        runtime.native().set_observer(None)
+        return self._operators

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.matrix.cells import IN_CI, Cell
+from tests.matrix.cells import BEYOND_PAIRS, IN_CI, Cell
 from tests.matrix.plan import cover, refused_pairs
 from tests.matrix.record import PASSED, Record
 
@@ -12,7 +12,8 @@ if __name__ == "__main__":
     action, record = parser.parse_args().action, Record.read()
     if action == "plan":
         refused = refused_pairs()
-        names = map(str, cover(refused, map(Cell.named, IN_CI)))
+        cells = *cover(refused, map(Cell.named, IN_CI)), *map(Cell.named, BEYOND_PAIRS)
+        names = map(str, cells)
         record.refused = {"+".join(pair): reason for pair, reason in refused.items()}
         record.cells = {name: record.cells.get(name, []) for name in names}
     for name, devices in record.cells.items():

@@ -39,6 +39,12 @@ IN_CI = (
     "glm-5.2+W8A8+disaggregated",
     "glm-5.2+PCP2+K1+torchair",
 )
+# Sequence-parallel MoE takes three features at once, and each family's classes treat it their way.
+BEYOND_PAIRS = (
+    "deepseek-v3.2+W8A8+TP2+DP2+EP",
+    "glm-4+W8A8+torchair+TP2+DP2+EP",
+    "glm-4-lite+TP2+DP2+EP",
+)
 _FLAGS = {
     "eager": ("--enforce-eager",),
     "TP2": TP2,

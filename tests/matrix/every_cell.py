@@ -13,7 +13,9 @@ from tests.matrix.trial import check_cell
 def pytest_generate_tests(metafunc):
     shard = re.fullmatch(r"([1-9]\d*)/(\d+)", given := metafunc.config.getoption("shard"))
     if not shard or int(shard[1]) > int(shard[2]):
-        pytest.exit(f"--shard is {given!r}. Use I/N, with I from 1 to N.", pytest.ExitCode.USAGE_ERROR)
+        pytest.exit(
+            f"--shard is {given!r}. Use I/N, with I from 1 to N.", pytest.ExitCode.USAGE_ERROR
+        )
     metafunc.parametrize("name", list(Record.read().cells)[int(shard[1]) - 1 :: int(shard[2])])
 
 

@@ -1,9 +1,9 @@
-"""Makes the storyteller fork at the end of each line, and finds the branches in its response."""
+"""Makes the storyteller fork at one of its verbs, and finds the branches in its response."""
 
-from vllm_ascend_mtp.reference.language import CHOICES, Slot
-from vllm_ascend_mtp.reference.vocabulary import EOS
+from vllm_ascend_mtp.reference.vocabulary import ids_of
 
-(FORK,), CHILD = CHOICES[Slot.LINE_END], EOS
+# With one verb for another a child's story is well formed, so the model has no near-ties in it.
+FORK, CHILD = ids_of(" sold gave")
 
 
 def branches(judge, prompt, merged, max_tokens):

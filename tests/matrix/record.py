@@ -49,5 +49,7 @@ class Record:
             entries = [entry((other, value)) for other in shown[:at]]
             rows.append([f"**{value}**", *entries, *[""] * (len(shown) - 1 - at)])
         lines = ["", *(f"| {' | '.join(row)} |" for row in rows), ""]
-        lines += [f"{number}. {reason[0].upper()}{reason[1:]}" for number, reason in enumerate(reasons, 1)]
+        lines += [
+            f"{number}. {reason[0].upper()}{reason[1:]}" for number, reason in enumerate(reasons, 1)
+        ]
         return _GENERATED.sub(lambda _: "\n".join([*lines, "", ""]), PAGE.read_text())

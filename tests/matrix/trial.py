@@ -61,10 +61,10 @@ def check_output(cell, front):
     margin = MARGIN - math.log(MIN_P) * ("random" in cell)
     judge = judge_of(cell.family, cell.quantized, margin)
     jobs = mixed_jobs(cell.drafts, ordinary=3)
-    if "forks" in cell:  # Each line then takes a child and a prefill.
-        jobs = [(prompt, max_tokens // 2) for prompt, max_tokens in jobs[:8]]
+    if "forks" in cell:  # The children double the work.
+        jobs = jobs[:8]
     options = next((SAMPLING[value] for value in cell if value in SAMPLING), {})
-    samples = front.generate_all(jobs, clients=2 if "forks" in cell else 8, **options)
+    samples = front.generate_all(jobs, clients=3 if "forks" in cell else 8, **options)
     if "forks" in cell:
         families = zip(samples, jobs, strict=True)
         samples = [one for sample, job in families for one in branches(judge, *sample, job[1])]

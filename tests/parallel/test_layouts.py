@@ -76,7 +76,8 @@ def test_tp_and_a_killed_worker(demo_model, judge):
 
 def test_dp_with_ep_and_an_idle_rank(demo_model, judge):
     # A buffer this small lets decode steps dispatch their tokens, and makes long chunks gather.
-    with serve(demo_model, 3, *DP2, *EP, env={"HCCL_BUFFSIZE": "5"}) as server:
+    options = {"env": {"HCCL_BUFFSIZE": "5"}, "fault": "gather_in_short_runs"}
+    with serve(demo_model, 3, *DP2, *EP, **options) as server:
         server.generate(prompt_ids(200, 3), 20, headers={"X-data-parallel-rank": "1"})
         idle_cache = server.ask_every_rank("cache_checksum")[1]
         check(server, judge, 3, ranks=2, headers=ON_FIRST_RANK)

@@ -21,7 +21,9 @@ if __name__ == "__main__":
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     schedule, steps = scheduler.schedule, []
     scheduler.schedule = lambda *args: steps.append(schedule(*args)) or steps[-1]
-    (reply,) = llm.chat(json.loads(Path(chat).read_text()), SamplingParams(temperature=0, max_tokens=512))
+    (reply,) = llm.chat(
+        json.loads(Path(chat).read_text()), SamplingParams(temperature=0, max_tokens=512)
+    )
     counts = {
         "tokens": list(reply.outputs[0].token_ids),
         "steps": sum(step.total_num_scheduled_tokens > 0 for step in steps),

@@ -11,7 +11,17 @@ import requests
 
 from tests.harness.server import ROOT
 from tests.harness.trial import check_decoding_stays_in_graphs
-from tests.parser.client import FEW_SLOTS, TILING, body, check_pages, medusa, messages, page, parse, serve
+from tests.parser.client import (
+    FEW_SLOTS,
+    TILING,
+    body,
+    check_pages,
+    medusa,
+    messages,
+    page,
+    parse,
+    serve,
+)
 from tests.transfer.pair import check_no_block_is_held
 from vllm_ascend_mtp.reference.parser import pages, tokens
 

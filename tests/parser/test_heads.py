@@ -36,7 +36,9 @@ def test_classic_heads_draft_as_their_formula_says_on_two_ranks(
     root = oracle.parse(image, tokens.PLAIN_PROMPT).root
     with serve(demo_parser, *FEW_SLOTS, *TP2, *medusa(HEADS, tmp_path)) as server:
         server.rpc("watch_drafts")
-        assert parse(server, image, tokens.PLAIN_PROMPT)["choices"][0]["token_ids"] == root.generated
+        assert (
+            parse(server, image, tokens.PLAIN_PROMPT)["choices"][0]["token_ids"] == root.generated
+        )
         verified = server.rpc("watched_drafts")[0][: len(root.generated) - 1]
         check_pages(server, oracle, [6], seed=41)
         check_decoding_stays_in_graphs(server, ranks=2)
@@ -62,7 +64,10 @@ def test_more_drafts_than_classic_heads_are_refused(demo_parser, classic, tmp_pa
     ("change", "message"),
     [
         (lambda head, name: head.pop(name), "lacks the tensor mtp.fc.weight"),
-        (lambda head, name: head.update({name: head[name][:8]}), r"shape \[8, 128\], not \[64, 128"),
+        (
+            lambda head, name: head.update({name: head[name][:8]}),
+            r"shape \[8, 128\], not \[64, 128",
+        ),
         (lambda head, name: head.clear(), "neither a P-MTP head"),
     ],
 )
@@ -80,5 +85,8 @@ def test_a_missing_head_is_refused(demo_parser, tmp_path):
 
 
 def test_registering_medusa_leaves_mtp_as_it_is(demo_model):
-    for flags in mtp(2), ("--speculative-config", f'{{"model": "{demo_model}", "num_speculative_tokens": 2}}'):
+    for flags in (
+        mtp(2),
+        ("--speculative-config", f'{{"model": "{demo_model}", "num_speculative_tokens": 2}}'),
+    ):
         assert config_of(demo_model, *flags).speculative_config.custom_method is None

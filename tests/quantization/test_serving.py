@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness.layouts import EP, TP2, serve
+from tests.harness.layouts import EP, TORCHAIR, TP2, serve
 from tests.harness.trial import check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.reference.quantize import DESCRIPTION, dequantize, quantize
@@ -58,9 +58,25 @@ def test_rotated_and_sharded_with_a_description_saved_on_windows(demo_model, tmp
         check(server, demo_model, model, ranks=1)
 
 
-@pytest.mark.ranks
-def test_tp_and_ep(demo_model, tmp_path):
+def test_torchair_with_a_float_mtp_layer(demo_model, tmp_path):
     model = tmp_path / "model"
-    quantize(demo_model, model, types=EVERY_TYPE, mtp="undescribed", old_names=True)
-    with serve(model, DRAFTS, *TP2, *EP, "--quantization", "ascend") as server:
+    quantize(
+        demo_model,
+        model,
+        "W4A8_DYNAMIC",
+        types={"*.0.self_attn.*_proj*": "W8A8", "*.0.mlp.*": "W8A8_MIX"},
+        mtp="float",
+    )
+    with serve(model, DRAFTS, *TORCHAIR) as server:
+        check(server, demo_model, model, ranks=1)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("graphs", "mtp"), [((), "undescribed"), (TORCHAIR, "quantized")], ids=["ACL", "torchair"]
+)
+def test_tp_and_ep(demo_model, tmp_path, graphs, mtp):
+    model = tmp_path / "model"
+    quantize(demo_model, model, types=EVERY_TYPE, mtp=mtp, old_names=True)
+    with serve(model, DRAFTS, *TP2, *EP, *graphs, "--quantization", "ascend") as server:
         check(server, demo_model, model, ranks=2)

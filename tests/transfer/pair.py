@@ -137,7 +137,7 @@ class Routed(Front):
 
     def __exit__(self, kind, *_):
         if kind is not None:
-            print(self.prefill.log[-6_000:], self.decode.log[-6_000:], sep="\n-- decode --\n")
+            print(self.prefill.excerpt, self.decode.excerpt, sep="\n-- decode --\n")
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
 

@@ -1,10 +1,8 @@
 """P and D in different parallel layouts and graph modes."""
 
-import json
-
 import pytest
 
-from tests.harness.layouts import DCP2, DP2, EP, PCP2, TP2
+from tests.harness.layouts import DCP2, DP2, EP, PCP2, TORCHAIR, TP2
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs
 from tests.transfer.pair import (
@@ -52,9 +50,8 @@ def test_tp_with_dcp_on_p_and_dp_on_d(demo_model, judge):
 
 
 def test_dp_on_p_and_torchair_on_d(demo_model, judge):
-    torchair = {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [7]}}
     prefill = Side(demo_model, "producer", *mtp(1), *DP2, *EP)
-    decode = Side(demo_model, "consumer", *mtp(3), "--additional-config", json.dumps(torchair))
+    decode = Side(demo_model, "consumer", *mtp(3), *TORCHAIR)
     with together(prefill, decode), Routed(prefill, decode, prefill_dp_size=2) as front:
         check_hand_overs(front, judge, seed=250)
         assert all(prefill.ask_every_rank("batches_with_new_requests"))

@@ -22,6 +22,14 @@ class KeyLengths:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """An input that `run` receives prepared, as at load. Every trial keeps the first one's."""
+
+    tensors: tuple[Tensor, ...]
+    prepare: Callable[..., Any]
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     inputs: Callable[[int], Inputs]
@@ -33,6 +41,8 @@ class Case:
     graphs: tuple[Mode, ...] = ("acl", "torchair")
     """The graph modes that use this form. Prefill is in neither."""
     remedy: str = UPGRADE
+    rounds_to_int8: bool = False
+    """Activations are quantized on the way, which the reference does not imitate."""
 
 
 def half(*shape: int) -> Tensor:

@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Mode, Outputs
+from vllm_ascend_mtp.doctor.case import Case, Inputs, KeyLengths, Mode, Outputs, Weights
 from vllm_ascend_mtp.doctor.report import Result, summarise
 from vllm_ascend_mtp.graphs import acl, torchair
 from vllm_ascend_mtp.graphs.base import Graphs
 
 # As a share of the reference's largest value. Integers must be equal.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-3}
+_INT8_TOLERANCE = 5e-2
 # A second replay shows an update that takes effect only once, or one replay late.
 _REPLAYED_TRIALS = (1, 2)
 
@@ -29,6 +30,7 @@ class _DeviceInputs:
         self._mode = mode
         self._device_lengths: Tensor | None = None
         self._lengths = acl.HostLengths()
+        self._weights: dict[str, Weights] = {}
         self.arguments: Inputs = {}
 
     def load(self, trial: int) -> Outputs:
@@ -38,6 +40,10 @@ class _DeviceInputs:
         for name, value in on_host.items():
             if isinstance(value, KeyLengths):
                 self.arguments.setdefault(name, self._attention(value.values))
+            elif isinstance(value, Weights):
+                on_host[name] = self._weights.setdefault(name, value)
+                if name not in self.arguments:
+                    self.arguments[name] = value.prepare(*(t.to("npu") for t in value.tensors))
             elif name in self.arguments:
                 self.arguments[name].copy_(value)
             else:
@@ -59,7 +65,7 @@ def try_case(case: Case, mode: Mode = "acl") -> Result:
     try:
         expected = inputs.load(0)
         outputs = _as_tuple(case.run(**inputs.arguments))
-        errors = {stage: _compare(outputs, expected)}
+        errors = {stage: _compare(case, outputs, expected)}
         if mode in case.graphs:
             stage = "replayed" if mode == "acl" else mode
             graphs = acl.AclGraphs() if mode == "acl" else torchair.TorchairGraphs(cache=None)
@@ -83,11 +89,11 @@ def _replay(case: Case, graphs: Graphs, inputs: _DeviceInputs, eager: tuple[Tens
     for trial in _REPLAYED_TRIALS:
         expected = inputs.load(trial)
         graphs.replay("case")
-        errors.append(_compare(outputs, expected))
+        errors.append(_compare(case, outputs, expected))
     return max(errors)
 
 
-def _compare(outputs: tuple[Tensor, ...], references: Outputs) -> float:
+def _compare(case: Case, outputs: tuple[Tensor, ...], references: Outputs) -> float:
     worst = 0.0
     for index, (output, wanted) in enumerate(zip(outputs, _as_tuple(references), strict=True)):
         if output.shape != wanted.shape:
@@ -95,13 +101,16 @@ def _compare(outputs: tuple[Tensor, ...], references: Outputs) -> float:
         defined = ~wanted.isnan()
         found, wanted = output.cpu()[defined].double(), wanted[defined].double()
         error = float((found - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30))
-        if not error <= _TOLERANCES.get(output.dtype, 0):  # NaN fails too.
+        tolerance = _INT8_TOLERANCE if case.rounds_to_int8 else _TOLERANCES.get(output.dtype, 0)
+        if not error <= tolerance:  # NaN fails too.
             raise WrongResult(f"result {index} is off by {error:.1e} of its largest value")
         worst = max(worst, error)
     return worst
 
 
 def _widen(value: object) -> object:
+    if isinstance(value, Weights):
+        return tuple(map(_widen, value.tensors))
     if isinstance(value, Tensor):
         return value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
     return value

@@ -22,6 +22,8 @@ from vllm_ascend_mtp.layers.shared_expert import is_fusable, run_fused, side_by_
 from vllm_ascend_mtp.settings import Settings
 from vllm_ascend_mtp.support import refuse_model
 
+MOST_GATHERED_TOKENS = 16384
+"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
 _BY_TOKEN = 2
 """The order of `npu_moe_finalize_routing`'s indices that `npu_moe_init_routing_v2` produces."""
 
@@ -47,6 +49,7 @@ class AscendMoERunner(MoERunner):
         self._local_experts = [first, first + config.num_local_experts]
         self._token_holders = self._groups_with_other_tokens()
         holders = math.prod(group.world_size for group in self._token_holders)
+        self._gathered_run = max(MOST_GATHERED_TOKENS // holders, 1)
         every_rank_differs = config.use_ep and holders == config.ep_size
         self._dispatch_group = dispatch_group_name() if every_rank_differs else None
         self._settings = Settings.of(get_current_vllm_config())
@@ -112,12 +115,18 @@ class AscendMoERunner(MoERunner):
             tokens, logits = (F.pad(part, (0, 0, 0, padded - own)) for part in (tokens, logits))
         if self._dispatches(padded):
             return self._dispatch_and_combine(tokens, logits)[:own]
+        if padded <= self._gathered_run:
+            return self._gather_and_scatter(tokens, logits)[:own]
+        runs = tokens.split(self._gathered_run), logits.split(self._gathered_run)
+        return torch.cat(list(map(self._gather_and_scatter, *runs)))[:own]
+
+    def _gather_and_scatter(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         for group in self._token_holders:
             tokens, logits = group.all_gather(tokens, dim=0), group.all_gather(logits, dim=0)
         out = self._run_local_experts(tokens, logits)
         for group in reversed(self._token_holders):
             out = group.reduce_scatter(out, dim=0)
-        return out[:own]
+        return out
 
     def _run_local_experts(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         weights, ids = route(self.routed_experts, logits)

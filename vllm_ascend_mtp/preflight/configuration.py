@@ -84,7 +84,8 @@ def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]
         model_loader_extra_config={},
         skip_tokenizer_init=True,
         kv_transfer_config=None,
-        distributed_executor_backend="uni",
+        # vLLM refuses a pipeline on this executor before the plugin can give its own reason.
+        distributed_executor_backend="uni" if given.pipeline_parallel_size == 1 else None,
         worker_cls="vllm_ascend_mtp.preflight.rank.ShapesWorker",
     )
     engine = AsyncEngineArgs.from_cli_args(given)

@@ -44,6 +44,10 @@ class MooncakeConnectorV1(MooncakeConnector):
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
         """The operators choose the layout."""
 
+    def has_connector_metadata(self) -> bool:
+        """Asked by attention layers alone. Blocks move whole, and a graph cannot hold the question."""
+        return False
+
     def identify(self, model: torch.nn.Module) -> None:
         self.connector_worker.identity = Identity.of(self._vllm_config, model)
 

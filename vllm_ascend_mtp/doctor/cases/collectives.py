@@ -1,6 +1,6 @@
 """What two ranks exchange. Both draw the same inputs, and each takes its own part."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,13 +48,17 @@ def _dispatch_group() -> str:
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
 
 
-def _dispatch(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) -> Outputs:
+def _dispatch(
+    tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor, int8: bool
+) -> Outputs:
     tokens, ids, weights, matrices = map(_mine, (tokens, ids, weights, matrices))
     layout = _dispatch_group(), RANKS, dist.get_rank(), EXPERTS
     carried = None if is_a3(torch_npu.npu.get_device_name()) else weights
-    rows, _, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
-        tokens, ids, *layout, expert_scales=carried, expert_token_nums_type=1
+    rows, row_scales, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
+        tokens, ids, *layout, expert_scales=carried, quant_mode=2 * int8, expert_token_nums_type=1
     )
+    if int8:
+        rows = (rows * row_scales[:, None]).to(tokens.dtype)
     out = multiply_by_expert(rows, matrices, counts)
     return torch_npu.npu_moe_distribute_combine_v2(
         out, ids, assist, sent, weights, *layout, expand_scales=None if carried is None else scales
@@ -63,11 +67,14 @@ def _dispatch(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) ->
 
 CASES = [
     Case("two NPUs: collectives", lambda _: {"x": half(16, 256)}, _exchange, _expect_exchange),
-    Case(
-        "two NPUs: expert dispatch and combine",
-        lambda _: routed_tokens(_HIDDEN),
-        _dispatch,
-        lambda **inputs: _mine(weighted_sum(**inputs)),
-        remedy="Use expert parallelism only with tensor parallelism alone, or upgrade CANN.",
+    *(
+        Case(
+            "two NPUs: expert dispatch and combine" + ", int8" * int8,
+            lambda _: routed_tokens(_HIDDEN),
+            partial(_dispatch, int8=int8),
+            lambda **inputs: _mine(weighted_sum(**inputs)),
+            remedy="Use expert parallelism only with tensor parallelism alone, or upgrade CANN.",
+        )
+        for int8 in (False, True)
     ),
 ]

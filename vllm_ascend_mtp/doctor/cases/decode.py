@@ -31,10 +31,13 @@ class Decode:
     shard: bool = False
     """Returns the log-sum-exp, and the last request has nothing in the cache."""
     dtype: torch.dtype = torch.bfloat16
+    heads_first: bool = False
+    """The layout of results when one rank has all of DeepSeek's heads."""
 
     def case(self) -> Case:
         name = f"{self.model} decode, {self.form}, {self.requests} x {self.width}"
         name += ", DCP" * self.shard + ", fp16" * (self.dtype == torch.float16)
+        name += ", heads first" * self.heads_first
         if self.form == "masked":
             return Case(name, self.inputs, self.run, self.reference, ("acl",), _USE_EXACT)
         return Case(name, self.inputs, self.run, self.reference)
@@ -82,7 +85,7 @@ class Decode:
             "num_query_heads": _HEADS,
             "num_key_value_heads": self.kv_heads,
             "softmax_scale": self.scale,
-            "input_layout": "BSND",
+            "input_layout": "BSND_NBSD" if self.heads_first else "BSND",
             "sparse_mode": CAUSAL if self._is_causal else FULL_MASK,
             "return_softmax_lse": self.shard,
             **tensors,
@@ -91,6 +94,8 @@ class Decode:
             out, lse = torch_npu.npu_fused_infer_attention_score_v2(**arguments)
         else:
             out, lse = paged(**arguments, block_size=_BLOCK_SIZE)
+        if self.heads_first:
+            out = out.permute(1, 2, 0, 3)
         return (out, lse.transpose(1, 2)) if self.shard else out
 
     def reference(self, seen: Tensor, query: Tensor, **tensors: Any) -> Outputs:
@@ -150,5 +155,11 @@ def _forms(model: Literal["MLA", "GQA"]) -> list[Decode]:
 
 CASES = [
     form.case()
-    for form in (*_forms("MLA"), *_forms("GQA"), Decode("GQA", "masked", 1, dtype=torch.float16))
+    for form in (
+        *_forms("MLA"),
+        *_forms("GQA"),
+        Decode("GQA", "masked", 1, dtype=torch.float16),
+        Decode("MLA", "masked", 4, heads_first=True),
+        Decode("MLA", "causal", 4, heads_first=True),
+    )
 ]

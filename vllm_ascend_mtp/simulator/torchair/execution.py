@@ -14,6 +14,8 @@ from torch.fx import GraphModule
 from vllm_ascend_mtp.simulator import npu, runtime
 from vllm_ascend_mtp.simulator.torchair import source
 
+_COPY_BACK = "aten.copy_.default"
+
 
 class Executable:
     """Captured at its first call, and again if an input moves."""
@@ -41,7 +43,11 @@ def _pool() -> npu.graphs.PoolHandle:
 
 def lower(graph: GraphModule) -> str:
     """The graph's source, with its cache writes back in place and its collectives on HCCL."""
+    written = {node.args[0] for node in graph.graph.nodes if str(node.target) == _COPY_BACK}
     for node in graph.graph.nodes:
+        if str(node.target) == "npu.npu_scatter_nd_update.default" and node.args[0] in written:
+            node.target = torch.ops.npu.npu_scatter_nd_update_.default
+            written.add(node)
         node.target = _LOWERED.get(str(node.target), node.target)
     return source.source_of(graph)
 
@@ -94,7 +100,7 @@ def already_done(tensor: Tensor) -> Tensor:
 
 _LOWERED: dict[str, Callable[..., Any]] = {
     "auto_functionalized_v2": write_in_place,
-    "aten.copy_.default": copy_back,
+    _COPY_BACK: copy_back,
     "_c10d_functional.all_reduce.default": all_reduce,
     "_c10d_functional.all_gather_into_tensor.default": all_gather,
     "_c10d_functional.reduce_scatter_tensor.default": reduce_scatter,

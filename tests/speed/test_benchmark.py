@@ -1,0 +1,40 @@
+"""The benchmark runs, and its counts meet the targets. Its times are never asserted."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness.server import ROOT
+
+pytestmark = pytest.mark.simulated
+
+DRAFTS, BATCH, CONTEXT, STEPS = 5, 16, 128, 24
+
+
+def test_a_steady_step_is_two_replays_and_a_few_launches(demo_model, tmp_path):
+    options = "--modes", "acl", "baseline", "--drafts", DRAFTS, "--batches", 1, BATCH
+    options += "--contexts", CONTEXT, "--steps", STEPS, "--shared-prompt", "--out", tmp_path
+    command = [sys.executable, "-m", "benchmarks", *map(str, (demo_model, *options))]
+    printed = subprocess.run(
+        command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    assert "SIMULATED NPU" in printed
+    assert "it is not vllm-ascend" in printed
+    assert (tmp_path / "host-time.png").read_bytes().startswith(b"\x89PNG")
+
+    results = json.loads((tmp_path / "steps.json").read_text())
+    assert len(results) == 2 * 6
+    for result in results:
+        steps = result["steps"]
+        if result["mode"] == "baseline":
+            assert all(step["host_waits"] and step["eager_decode_steps"] for step in steps)
+            continue
+        counts = {(s["graph_replays"], s["host_waits"], s["eager_decode_steps"]) for s in steps}
+        assert counts == {(2, 0, 0)}
+        if result["load"]["sampling"] in ("greedy", "temperature, top-k, top-p"):
+            assert max(step["launches"] for step in steps) <= 12
+            assert sum(step["graph_updates"] > 0 for step in steps) <= len(steps) / 4
+        longest = CONTEXT + 128 + (STEPS + 64) * (1 + DRAFTS)
+        assert 0 < result["mask_bytes"] <= BATCH * (1 + DRAFTS) * -(-longest // 128) * 128

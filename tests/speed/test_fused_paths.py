@@ -1,0 +1,52 @@
+"""Each fused path against the plain one, on a model that is wide enough to unlock them all."""
+
+import json
+
+import pytest
+import torch
+
+from tests.demo_checkpoint import derived
+from tests.harness.layouts import serve
+from tests.harness.trial import check_decoding_stays_in_graphs, run_trial
+from tests.matrix.trial import judge_of
+from vllm_ascend_mtp.reference.language import prompt_ids
+
+pytestmark = [pytest.mark.slow, pytest.mark.simulated]
+
+WIDE = "deepseek-v3-wide"
+PLAIN = {"enable_mlapo": False, "multistream_overlap_shared_expert": False, "weight_nz_mode": 0}
+PROLOG, SWIGLU = "npu::npu_mla_prolog_v3", "npu::npu_dequant_swiglu_quant"
+JOBS = [(prompt_ids(length, seed=length), 70) for length in (3, 66, 470)]
+
+
+def run(server, quantized):
+    """The judged server's log-probabilities, and the operators that gave them."""
+    run_trial(server, judge_of(WIDE, quantized), 3, JOBS).check()
+    check_decoding_stays_in_graphs(server)
+    server.rpc("watch_operators")
+    (choice,) = server.choices(*JOBS[1], logprobs=0)
+    return torch.tensor(choice["logprobs"]["token_logprobs"]), server.rpc("watched_operators")[0]
+
+
+@pytest.mark.parametrize(
+    ("quantized", "fused"),
+    [(None, {PROLOG}), ("W8A8_DYNAMIC", {PROLOG, SWIGLU})],
+    ids=["bf16", "int8"],
+)
+def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
+    model, tiled = derived(WIDE, quantized), json.dumps({"weight_nz_mode": 2})
+    with serve(model, 3, "--additional-config", tiled) as server:
+        logprobs, operators = run(server, quantized)
+        (loading,) = server.rpc("loading")
+    with serve(
+        model, 3, "--additional-config", json.dumps(PLAIN), fault="no_fused_swiglu"
+    ) as server:
+        expected, plain_operators = run(server, quantized)
+    assert (operators.keys() - plain_operators.keys()) & {PROLOG, SWIGLU} == fused
+    assert sum(operators.values()) < sum(plain_operators.values())
+    torch.testing.assert_close(logprobs, expected, atol=0.05, rtol=0)
+
+    sizes = [sum(layer.values()) for layer in loading["layers"]]
+    assert 0 < loading["passing"] <= max(sizes)
+    if quantized:
+        assert sum(layer["torch.int8"] for layer in loading["layers"]) > 0.85 * sum(sizes)
