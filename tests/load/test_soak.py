@@ -69,7 +69,6 @@ def hang_up(front, prompt, rng):
 
 def memory(servers):
     check_no_block_is_held(*servers)
-    print([p.memory_info().rss >> 20 for each in servers for p in each.processes()])
     host = sum(process.memory_info().rss for each in servers for process in each.processes())
     return host, sum(each.ask_every_rank("memory")[0]["allocated"] for each in servers)
 

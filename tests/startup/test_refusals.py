@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import MambaConfig
 from vllm import EngineArgs
 
 from tests.harness.server import Server, ServerDied, mtp
@@ -51,6 +52,7 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
         ({"enable_lora": True}, "LoRA.*Remove --enable-lora"),
         ({"enable_prompt_embeds": True}, "Remove --enable-prompt-embeds"),
         ({"cpu_offload_gb": 1}, "Remove --cpu-offload-gb"),
+        ({"enable_eplb": True, "enable_expert_parallel": True}, "load balancing is not supported"),
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism.*Use tensor"),
         ({"tensor_parallel_size": 3}, "divisible"),
@@ -90,6 +92,12 @@ def test_a_family_without_mtp_is_refused(demo_model, tmp_path):
     model = altered(demo_model, tmp_path, num_nextn_predict_layers=None, **llama)
     with pytest.raises(ValueError, match=r"no MTP layer.*remove --speculative-config"):
         configure(model, **drafts())
+
+
+def test_recurrent_layers_are_refused(tmp_path):
+    MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has recurrent layers"):
+        configure(tmp_path, skip_tokenizer_init=True)
 
 
 def test_other_head_sizes_are_refused(demo_model, tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_mtp.branching.family import Markers
 from vllm_ascend_mtp.settings import Settings
@@ -17,7 +17,7 @@ _HELD_IMAGE_TOKENS = 131_072
 
 
 def markers_of(model: ModelConfig) -> Markers | None:
-    ids = {
+    ids: dict[str, Any] = {
         name: getattr(model.hf_config, name, None) for name in ("fork_token_id", "child_token_id")
     }
     if None in ids.values():
@@ -28,7 +28,7 @@ def markers_of(model: ModelConfig) -> Markers | None:
             refuse(f"{name} is {token!r}", f"Give it in config.json as a token id below {size}")
     if len(set(ids.values())) == 1:
         refuse("fork_token_id and child_token_id are one token", "Correct them in config.json")
-    return Markers(*map(int, ids.values()))
+    return Markers(*ids.values())
 
 
 def configure_branching(config: VllmConfig) -> None:

@@ -21,10 +21,10 @@ def ending_of(output: EngineCoreOutput) -> Ending | None:
 def logprobs_of(tokens: list[Token]) -> LogprobsLists | None:
     if not tokens or tokens[0].scores is None:
         return None
-    ids, logprobs, ranks = zip(*(token.scores for token in tokens), strict=True)
+    id_rows, score_rows, ranks = zip(*(token.scores for token in tokens), strict=True)
     # A step's rows are as wide as its most demanding request asked.
-    width = min(map(len, ids))
-    ids, logprobs = (np.stack([row[:width] for row in rows]) for rows in (ids, logprobs))
+    width = min(map(len, id_rows))
+    ids, logprobs = (np.stack([row[:width] for row in rows]) for rows in (id_rows, score_rows))
     # A child token shown in a fork token's place trades scores with it.
     sampled, shown = ids[:, :1], np.array([[token.id] for token in tokens], ids.dtype)
     traded = np.where(ids == sampled, shown, np.where(ids == shown, sampled, ids))

@@ -39,6 +39,7 @@ class FloatMatrices(torch.nn.Module):
     """One for each expert. The constructor rearranges the weights it is given, in place."""
 
     takes_int8 = False
+    scale: Parameter
 
     def __init__(self, weight: Parameter, tiled: bool) -> None:
         super().__init__()

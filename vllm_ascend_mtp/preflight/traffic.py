@@ -225,7 +225,7 @@ def _describe(operator: str, overload: str, values: list[Any], results: list[Any
     name, formals = _signature(operator, overload)
     arguments = dict(zip(formals, values, strict=True))
     sizes: dict[str, float] = {}
-    addresses = set()
+    addresses: set[int] = set()
     for formal, value in arguments.items():
         if tensors := {tensor.data_ptr(): tensor for tensor in _tensors(value)}:
             addresses.update(tensors)

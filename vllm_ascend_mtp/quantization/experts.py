@@ -48,8 +48,8 @@ class QuantizedExperts(FusedMoEMethodBase):
             dtype = params_dtype if form is Form.FLOAT else torch.int8
             add_parameter(layer, f"{matrix}_weight", shape, dtype, **loading)
             if form is not Form.FLOAT:
-                name, shape = f"{matrix}_weight_scale", (num_experts, outputs)
-                add_parameter(layer, name, shape, torch.float32, quant_method="channel", **loading)
+                name, rows = f"{matrix}_weight_scale", (num_experts, outputs)
+                add_parameter(layer, name, rows, torch.float32, quant_method="channel", **loading)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """It would only describe the weights to vLLM's own kernels."""

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import threading
 from types import ModuleType
@@ -46,6 +47,9 @@ def _refuse_another_backend() -> None:
 
 def _start_device() -> None:
     settings, native = runtime.settings(), runtime.native()
+    # The CPU's matmuls would keep a plan for each of 1,024 shapes, which comes to a gigabyte.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
     torch.utils.rename_privateuse1_backend("npu")
     native.start(
         settings.devices,

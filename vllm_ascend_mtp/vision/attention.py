@@ -32,5 +32,5 @@ class AscendTowerAttention(MMEncoderAttention):
     def forward_oot(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
-        parts = (part.unflatten(-1, (-1, self.head_size)) for part in (query, key, value))
-        return attend_within_tiles(*parts, scale=self.scale).flatten(2)
+        query, key, value = (x.unflatten(-1, (-1, self.head_size)) for x in (query, key, value))
+        return attend_within_tiles(query, key, value, self.scale).flatten(2)

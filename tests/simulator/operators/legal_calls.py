@@ -60,7 +60,27 @@ _ROWS_AND_CACHES = {
     "value_cache": zeros(2, 16, 2, 4),
 }
 
+_SPARSE_PAGING = {
+    "block_table": int32([[1, 0]]),
+    "actual_seq_lengths_query": int32([2]),
+    "layout_query": "TND",
+}
+
 LEGAL = {
+    "npu_lightning_indexer": {
+        **_SPARSE_PAGING,
+        "query": zeros(2, 4, 128),
+        "key": zeros(2, 16, 1, 128),
+        "weights": zeros(2, 4),
+        "actual_seq_lengths_key": int32([20]),
+        "layout_key": "PA_BSND",
+        "sparse_count": 3,
+    },
+    "npu_scatter_nd_update_": {
+        "input": zeros(2, 16, 8),
+        "indices": int32([[0, 3], [1, 15]]),
+        "updates": zeros(2, 8),
+    },
     FIA: MLA_DECODE,
     f"_{FIA}_get_max_workspace": MLA_DECODE,
     "npu_rms_norm": {"input": zeros(2, 8), "gamma": zeros(8)},

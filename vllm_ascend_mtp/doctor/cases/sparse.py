@@ -1,5 +1,6 @@
 """The indexer, attention over its choice, and the forms that GLM's heads and DCP need."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -118,7 +119,7 @@ def _write_inputs(_: int) -> Inputs:
     }
 
 
-def _unpaged(name: str, shapes: dict[str, tuple[int, ...]], seen: Tensor, mode: int) -> Case:
+def _unpaged(name: str, shapes: Mapping[str, tuple[int, ...]], seen: Tensor, mode: int) -> Case:
     """One request, whose queries see `seen` keys."""
 
     def inputs(_: int) -> Inputs:

@@ -26,7 +26,8 @@ def make_example(
     prompt: list[int], blocks: Sequence[pages.Block], forked: bool, generator: random.Random
 ) -> list[Token]:
     """The prompt, the root and then the children. Tokens that are left out keep their positions."""
-    root, children = [], []
+    root: list[int] = []
+    children: list[Token] = []
     for field, block in enumerate(blocks):
         root += [tokens.BLOCK, tokens.IDS[block.type], tokens.BOXES[field]]
         content = [tokens.CHILD, *(tokens.IDS[piece] for piece in block.content)]
