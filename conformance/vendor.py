@@ -14,8 +14,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 CHIP = "Ascend910B3"
+_CANN = Version("9.1.0")  # As in the wheel's README.
 _CHIP_NUMBER = 223  # SocVersion in the wheel's NpuVariables.h
 
 _BINARIES = ("_C.*.so", "lib/libtorch_npu.so", "lib/libtensorpipe.so", "dynamo/torchair/core/*.so")
@@ -59,6 +61,7 @@ def load() -> None:
     # Some shape functions and converters ask for the chip, which would start the runtime.
     torch_npu.npu._lazy_init = lambda: None
     torch_npu._C._npu_get_soc_version = lambda: _CHIP_NUMBER
+    torch_npu._C._is_gte_cann_version = lambda version, module: Version(version) <= _CANN
     torch_npu.npu.get_device_name = lambda device_name=None: CHIP
 
 

@@ -24,6 +24,7 @@ GQA_BLOCK_SIZES = (128, 256, 384, 512)
 MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 # `qk_nope_head_dim` and `v_head_dim`: DeepSeek's, and GLM's.
 _MLA_HEAD_SIZES = (128, 128), (192, 256)
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _INDEXER_LIMITS = {
     "index_head_dim": ((128,), "128"),
     "index_n_heads": (range(1, 65), "at most 64"),
@@ -154,7 +155,7 @@ def _check_model(model: ModelConfig) -> None:
             "inputs other than text, without being an InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
-        (model.is_hybrid or model.is_attention_free, "recurrent layers"),
+        (_is_recurrent(model), "recurrent layers"),
     ):
         if in_use:
             refuse_model(feature)
@@ -164,6 +165,12 @@ def _check_model(model: ModelConfig) -> None:
         if model.dtype != torch.bfloat16:
             refuse("MLA's prefill operator takes bf16 only", "Pass --dtype bfloat16")
         _check_latent_sizes(model)
+
+
+def _is_recurrent(model: ModelConfig) -> bool:
+    """vLLM knows this only of the models that it has classes for."""
+    kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
+    return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
 
 
 def _check_latent_sizes(model: ModelConfig) -> None:

@@ -17,7 +17,7 @@ import torch
 from conformance.checks.findings import Finding, failed
 from conformance.checks.graph_engine import DEVICE, graph_engine, process_groups
 
-_ATTENTION = "FusedInferAttentionScore"
+_ATTENTION = {"FusedInferAttentionScore", "SparseFlashAttention"}
 _MODEL_PASSES = ("target", "draft")
 
 
@@ -57,8 +57,8 @@ def _attempt(subject: str, convert: Callable[[], None]) -> Finding:
         return failed(subject, "\n".join(dict.fromkeys(handover.refusals)))
     if len(handover.graphs) != 1:
         return failed(subject, f"GE got {len(handover.graphs)} graphs, not one")
-    if any(part in subject for part in _MODEL_PASSES) and _ATTENTION not in handover.graphs[0]:
-        return failed(subject, f"the GE graph has lost its {_ATTENTION}")
+    if any(part in subject for part in _MODEL_PASSES) and _ATTENTION.isdisjoint(handover.graphs[0]):
+        return failed(subject, "the GE graph has lost its attention")
     return Finding(subject)
 
 

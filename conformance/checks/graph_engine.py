@@ -61,6 +61,9 @@ def graph_engine() -> Iterator[Handover]:
         patches.enter_context(mock.patch.object(GeConcreteGraph, "parse_node", convert_node))
         patches.enter_context(mock.patch.multiple(GeGraph, load=load, run=run))
         patches.enter_context(mock.patch.object(compat_ir, "is_cann_compat", return_value=""))
+        # Some converters first ask CANN whether it has their operator.
+        cann = patches.enter_context(mock.patch("torchair.ge.ge_custom._torchair"))
+        cann.get_registered_ir_def.return_value = "SUCCESS", (), (), ()
         patches.enter_context(torch.inference_mode())
         # torchair gives the same advice about frozen parameters for every graph.
         patches.enter_context(warnings.catch_warnings(record=True))

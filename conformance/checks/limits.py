@@ -7,11 +7,13 @@ UNCHECKED = {
     ("torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace", "shapes"): (
         "only CANN knows the size"
     ),
+    ("torch_npu._C._weak_ref_tensor", "arguments"): "it is compiled too",
+    ("torch_npu.npu_format_cast", "shapes"): "the wheel has no shape function for it",
     ("torch_npu.npu_gather_pa_kv_cache", "shapes"): "the wheel has no shape function for it",
 }
 
 OUT_OF_REACH = (
     "any operator's numbers, and the limits on sizes and dtypes that CANN enforces",
     "what streams, events, ACL graphs and HCCL do when they are called",
-    "whether GE compiles and runs a converted graph",
+    "whether GE knows a converted graph's operators, and compiles and runs it",
 )

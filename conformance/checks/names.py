@@ -46,6 +46,8 @@ def _check_use(use: Use) -> Finding:
     try:
         found = resolve(use.name)
     except (AttributeError, ImportError):
+        if _can_only_be_set(use.name):
+            return Finding(use.name)
         return failed(use.name, f"does not exist ({use.place})")
     if use.arguments is None:
         return Finding(use.name)
@@ -56,6 +58,13 @@ def _check_use(use: Use) -> Finding:
         return unchecked(use.name, "arguments")
     problems = [_problem(signature, use.arguments) for signature in signatures]
     return failed(use.name, f"{problems[0]} ({use.place})") if all(problems) else Finding(use.name)
+
+
+def _can_only_be_set(name: str) -> bool:
+    """`torch.npu.config` takes any attribute in silence, and acts on those that it names."""
+    owner, _, option = name.rpartition(".")
+    is_option = owner.endswith("npu.config")
+    return is_option and f'"{option}"' in inspect.getsource(resolve(owner).__setattr__)
 
 
 def _signature(schema: torch.FunctionSchema) -> Signature:

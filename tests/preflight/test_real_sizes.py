@@ -26,7 +26,10 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
-EP320 = f"{BASE} {ranks(320, 1)} --max-num-seqs 48 --max-model-len 8192 --max-num-batched-tokens 256 {drafts(1)}"
+EP320 = (
+    f"{BASE} {ranks(320, 1)} --max-num-seqs 48 --max-model-len 8192 "
+    f"--max-num-batched-tokens 256 {drafts(1)}"
+)
 MILLION = (
     f"{BASE} {ranks(4, 8)} --decode-context-parallel-size 8 --cp-kv-cache-interleave-size 128 "
     f"--max-model-len 1048576 --max-num-seqs 4 --max-num-batched-tokens 256 {drafts(3)}"

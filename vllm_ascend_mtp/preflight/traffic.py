@@ -213,7 +213,8 @@ def _gather(call: _Call) -> None:
 
 
 def _scatter(call: _Call) -> None:
-    call.bytes["self"] = call[_SCATTERS[call.name]].numel() * call["self"].element_size()
+    target = next(iter(call.arguments))
+    call.bytes[target] = call[_SCATTERS[call.name]].numel() * call[target].element_size()
 
 
 def _device_lengths(call: _Call, keys: str) -> tuple[np.ndarray, np.ndarray]:

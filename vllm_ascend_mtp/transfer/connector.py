@@ -45,7 +45,7 @@ class MooncakeConnectorV1(MooncakeConnector):
         """The operators choose the layout."""
 
     def has_connector_metadata(self) -> bool:
-        """Asked by attention layers alone. Blocks move whole, and a graph cannot hold the question."""
+        """Only attention layers ask, for per-layer hooks that we lack and no graph can hold."""
         return False
 
     def identify(self, model: torch.nn.Module) -> None:

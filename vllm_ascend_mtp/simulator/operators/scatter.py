@@ -12,35 +12,35 @@ from vllm_ascend_mtp.simulator.operators.registry import operator
 _DATA = (*FLOAT, torch.bool, torch.int8, torch.int64)
 
 
-@operator("npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)")
-def scatter_nd_update_(check: Contract, self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    check.tensor("self", self, _DATA)
-    check.between("the rank of self", self.dim(), 1, 8)
+@operator("npu_scatter_nd_update_(Tensor(a!) input, Tensor indices, Tensor updates) -> Tensor(a!)")
+def scatter_nd_update_(check: Contract, input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    check.tensor("input", input, _DATA)
+    check.between("the rank of input", input.dim(), 1, 8)
     check.tensor("indices", indices, INT32 + INT64)
     check.between("the rank of indices", indices.dim(), 2, 8)
     depth = indices.shape[-1]
-    check.between("the last size of indices", depth, 1, self.dim())
-    row_shape = self.shape[depth:]
-    check.tensor("updates", updates, (self.dtype,), (*indices.shape[:-1], *row_shape))
+    check.between("the last size of indices", depth, 1, input.dim())
+    row_shape = input.shape[depth:]
+    check.tensor("updates", updates, (input.dtype,), (*indices.shape[:-1], *row_shape))
     if check.shapes_only:
-        return self
+        return input
     coordinates = indices.reshape(-1, depth).long()
-    for size, column in zip(self.shape, coordinates.T.tolist(), strict=False):
+    for size, column in zip(input.shape, coordinates.T.tolist(), strict=False):
         check.indices("indices", column, 0, size - 1)
-    self.index_put_(coordinates.unbind(1), updates.reshape(len(coordinates), *row_shape))
+    input.index_put_(coordinates.unbind(1), updates.reshape(len(coordinates), *row_shape))
     # The page does not say which of several writes to one place wins.
     places, writes = coordinates.unique(dim=0, return_counts=True)
-    if len(places) < len(coordinates) and self.dtype != torch.bool:
-        self.index_put_(places[writes > 1].unbind(1), undefined(self, ()))
-    return self
+    if len(places) < len(coordinates) and input.dtype != torch.bool:
+        input.index_put_(places[writes > 1].unbind(1), undefined(input, ()))
+    return input
 
 
 @operator(
-    "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
+    "npu_scatter_nd_update(Tensor input, Tensor indices, Tensor updates) -> Tensor",
     forwards_to=scatter_nd_update_,
 )
-def scatter_nd_update(check: Contract, self: Tensor, **arguments: Any) -> Tensor:
-    return scatter_nd_update_(check, self.clone(), **arguments)
+def scatter_nd_update(check: Contract, input: Tensor, **arguments: Any) -> Tensor:
+    return scatter_nd_update_(check, input.clone(), **arguments)
 
 
 def _functionalize(target: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
