@@ -70,7 +70,7 @@ def _admit(llm: LLM, load: Load, shared: bool) -> list[str]:
     for index, request in enumerate(requests):
         # Unequal lengths, so that the requests do not all gain a block in the same step.
         prompt = _prompt(llm, load.context + index * 37 % 128, 0 if shared else index)
-        llm.llm_engine.add_request(request, {"prompt_token_ids": prompt}, params)
+        llm.llm_engine.add_request(request, {"type": "token", "prompt_token_ids": prompt}, params)
     waiting = set(requests)
     while waiting:
         waiting -= {output.request_id for output in llm.llm_engine.step()}
@@ -85,7 +85,7 @@ def _prompt(llm: LLM, length: int, seed: int) -> list[int]:
     from vllm_ascend_mtp.reference.vocabulary import build_tokenizer
 
     story = build_tokenizer(2 * length).decode(prompt_ids(2 * length, seed)[1:])
-    return llm.get_tokenizer().encode(story)[:length]
+    return llm.get_tokenizer().encode(story, truncation=True, max_length=length)
 
 
 def _time_steps(llm: LLM, load: Load, count: int) -> tuple[list[dict[str, int]], int, float]:

@@ -10,20 +10,13 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = pytest.mark.simulated
 
-CHUNK, GIGABYTE = 128, 1 << 30
+GIGABYTE = 1 << 30
 
 
 @pytest.fixture(scope="module")
 def server(demo_model):
-    flags = (
-        "--max-num-seqs",
-        70,
-        "--max-num-batched-tokens",
-        2 * CHUNK,
-        "--long-prefill-token-threshold",
-        CHUNK,
-    )
-    flags += "--compilation-config", '{"decode_cudagraph_capture_request_sizes": [7]}'
+    flags = "--max-num-seqs", 60, "--max-num-batched-tokens", 128
+    flags += "--compilation-config", '{"decode_cudagraph_capture_request_sizes": [6]}'
     flags += "--num-gpu-blocks-override", 200
     with Server(demo_model, *mtp(1), *flags) as running:
         yield running
@@ -44,7 +37,7 @@ def test_a_prompt_ten_times_as_long_needs_no_more_workspace(server):
     assert tenfold["npu::npu_grouped_matmul"] <= 11 * usual["npu::npu_grouped_matmul"]
 
 
-@pytest.mark.parametrize("usual", [7, 70], ids=["batch", "queue"])
+@pytest.mark.parametrize("usual", [6, 60], ids=["batch", "queue"])
 def test_ten_times_the_requests_take_at_most_ten_times_the_work(server, usual):
     def of(requests):
         operators, memory = cost(server, [prompt_ids(5, seed) for seed in range(requests)], 6)
@@ -52,7 +45,7 @@ def test_ten_times_the_requests_take_at_most_ten_times_the_work(server, usual):
 
     (operators, memory), (more_operators, more_memory) = of(usual), of(10 * usual)
     assert more_operators <= 11 * operators
-    assert more_memory <= (11 if usual == 7 else 2) * memory
+    assert more_memory <= (11 if usual == 6 else 2) * memory
     check_no_block_is_held(server)
 
 

@@ -177,7 +177,8 @@ def check_caches_are_equal(front, layers=6, heads=1, seed=1, prompt=None):
     sent = entries(front.prefill)
     assert len(sent) == layers * heads * (len(prompt) - 1)
     assert len(set(sent.values())) > len(prompt)
-    assert entries(front.decode) == sent
+    differing = {name.split()[0] for name, _ in entries(front.decode).items() ^ sent.items()}
+    assert not differing, f"these caches differ: {sorted(differing)}"
 
 
 def edge_jobs(seed, ordinary):

@@ -44,16 +44,21 @@ def attend_prefill(
     if not rows.context:
         return out
     out = out.float()
-    for chunk in rows.context:
+
+    def add(chunk: ContextChunk) -> None:
+        """A function, so that one chunk's tensors are freed before the next one's are made."""
         entries = _gather(cache, chunk)  # Even if no query here needs it, another rank's may.
         if not chunk.query_ends:
-            continue
+            return
         picked = chunk.queries
         some = each(queries, partial(torch.index_select, dim=0, index=picked))
         part = _attend(some, expand(*entries), chunk.query_ends, chunk.key_ends, scale, FULL_MASK)
         merged = merge([Partial(out.index_select(0, picked), lse.index_select(0, picked)), part])
         out.index_copy_(0, picked, merged.out)
         lse.index_copy_(0, picked, merged.lse)
+
+    for chunk in rows.context:
+        add(chunk)
     return out.to(queries.query.dtype)
 
 
