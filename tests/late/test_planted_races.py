@@ -42,5 +42,8 @@ def test_a_block_is_sent_only_when_it_is_written(demo_model, judge):
         with Routed(sound, decode) as front:
             check_hand_overs(front, judge, seed=400, ordinary=2)
             check_caches_are_equal(front, seed=401)
-        with Routed(hasty, decode) as front, pytest.raises(AssertionError, match=r"differ: .*layers\.2"):
+        with (
+            Routed(hasty, decode) as front,
+            pytest.raises(AssertionError, match=r"differ: .*layers\.2"),
+        ):
             check_caches_are_equal(front, seed=402)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.layouts import FEW_GRAPHS
 from tests.harness.server import Server
-from vllm_ascend_mtp.reference.parser.pages import draw_page, random_blocks
+from vllm_ascend_mtp.reference.parser.pages import draw_page, random_blocks, transcript
 from vllm_ascend_mtp.reference.parser.tokens import FORKED_PROMPT
 
 TILING = {"MAX_PATCHES_WITH_RESIZE": "true"}
@@ -48,12 +48,14 @@ def parse(server, *page_and_prompt, **options):
 
 
 def check_pages(server, oracle, sizes, seed):
-    images = [page(blocks, seed + index) for index, blocks in enumerate(sizes)]
+    forms = [random_blocks(random.Random(seed + index), size) for index, size in enumerate(sizes)]
+    images = list(map(draw_page, forms))
     with ThreadPoolExecutor(len(images)) as pool:
         replies = list(pool.map(lambda image: parse(server, image), images))
-    for image, reply in zip(images, replies, strict=True):
+    for form, image, reply in zip(forms, images, replies, strict=True):
         expected, (choice,) = oracle.parse(image), reply["choices"]
         assert expected.children
+        assert expected.text == transcript(form)
         assert choice["token_ids"] == expected.merged
         assert (choice["message"]["content"], choice["finish_reason"]) == (expected.text, "stop")
         assert reply["usage"]["completion_tokens"] == len(expected.merged)
