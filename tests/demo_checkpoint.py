@@ -4,7 +4,6 @@ import hashlib
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -36,13 +35,13 @@ def trained(family):
     return directory
 
 
-@cache
 def derived(family, quantized=None):
     """Another family's demo model, which takes seconds to compute."""
     directory = Path(_scratch.name, f"{family}-{quantized}")
     flags = ["--family", family, "--base", str(trained("deepseek-v3"))]
     flags += ["--quantize", quantized] if quantized else []
-    assert cli.main(["demo-model", str(directory), *flags]) == 0
+    if not directory.exists():
+        assert cli.main(["demo-model", str(directory), *flags]) == 0
     return directory
 
 

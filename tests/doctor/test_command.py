@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -55,7 +56,8 @@ def test_the_table_shows_a_failure_with_its_remedy(monkeypatch, capfd):
     monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     monkeypatch.setattr(torch_npu, "npu_swiglu", lambda x: x[:, :128])
     assert cli.main(["doctor", "--only", "swiglu"]) == 1
-    *_, row, remedy, _, summary = capfd.readouterr().out.splitlines()
+    *lines, summary = capfd.readouterr().out.splitlines()
+    row, remedy = next(pair for pair in pairwise(lines) if pair[0].startswith("FAILED"))
     assert row.split()[:3] == ["FAILED", "SwiGLU", "eager:"]
     assert "Upgrade CANN" in remedy
     assert summary.endswith("1 failed")

@@ -129,6 +129,8 @@ def test_every_operator_that_the_plugin_calls_has_a_case():
 
     package = Path(vllm_ascend_mtp.__file__).parent
     tried = set(package.glob("doctor/cases/*.py"))
+    # The cases of these three call the plugin's own code.
+    tried |= {package / name for name in ("formats.py", "attention/prolog.py", "layers/experts.py")}
     others = set(package.rglob("*.py")) - tried - set(package.glob("simulator/**/*.py"))
     assert len(operators(others)) > 10
     assert operators(others) - operators(tried) == set()

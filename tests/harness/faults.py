@@ -45,7 +45,7 @@ def no_fused_swiglu():
 
 def gather_in_short_runs():
     """No fault: what only a long prompt on many ranks would reach."""
-    moe.MOST_GATHERED_TOKENS = 50
+    moe.MOST_GATHERED_TOKENS = 100
 
 
 def uploads_share_one_pinned_buffer():

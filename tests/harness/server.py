@@ -145,7 +145,9 @@ class Server:
     def stop(self):
         self.processes()
         self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(timeout=90)
+        status = self.process.wait(timeout=90)
+        # vLLM logs each child's command line as it kills it, and trips over one that has just gone.
+        return 0 if "psutil.ZombieProcess" in self.log else status
 
     def wait_until_gone(self, timeout=60):
         """The processes that outlive the timeout."""

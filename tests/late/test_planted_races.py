@@ -1,5 +1,7 @@
 """Races that a prompt device hides, planted in a real server on a late one."""
 
+import re
+
 import pytest
 
 from tests.harness.layouts import check, serve
@@ -8,6 +10,9 @@ from tests.harness.trial import mixed_jobs, run_trial
 from tests.transfer.pair import Routed, Side, check_caches_are_equal, check_hand_overs, together
 
 pytestmark = pytest.mark.simulated
+
+# Which comes first depends on how the requests happen to be batched.
+GARBAGE = "outside the margin|EngineCore encountered a fatal error"
 
 
 def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
@@ -18,17 +23,16 @@ def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [
-        ("uploads_share_one_pinned_buffer", "outside the margin"),
+        ("uploads_share_one_pinned_buffer", GARBAGE),
         ("updates_do_not_wait_for_the_last_replay", "must not overtake the previous replay"),
-        ("tokens_are_copied_out_without_a_wait", "EngineCore encountered a fatal error"),
+        ("tokens_are_copied_out_without_a_wait", GARBAGE),
     ],
 )
 def test_a_race_is_caught(demo_model, judge, fault, symptom):
     with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
         with pytest.raises(AssertionError) as failure:
             run_trial(server, judge, 3, mixed_jobs(3, ordinary=0)).check()
-        print(failure.value)
-        assert symptom in f"{failure.value} {server.log}"
+        assert re.search(symptom, f"{failure.value} {server.log}")
 
 
 @pytest.mark.ranks

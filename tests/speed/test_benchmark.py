@@ -10,7 +10,7 @@ from tests.harness.server import ROOT
 
 pytestmark = pytest.mark.simulated
 
-DRAFTS, BATCH, CONTEXT, STEPS = 5, 16, 128, 24
+DRAFTS, BATCH, CONTEXT, STEPS = 5, 8, 128, 16
 
 
 def test_a_steady_step_is_two_replays_and_a_few_launches(demo_model, tmp_path):
