@@ -12,7 +12,7 @@ from tests.transfer.pair import Routed, Side, check_caches_are_equal, check_hand
 pytestmark = pytest.mark.simulated
 
 # Which comes first depends on how the requests happen to be batched.
-GARBAGE = "outside the margin|EngineCore encountered a fatal error"
+GARBAGE = "outside the margin|acceptance is off|InternalServerError"
 
 
 def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
