@@ -146,7 +146,7 @@ class Server:
         self.processes()
         self.process.send_signal(signal.SIGTERM)
         status = self.process.wait(timeout=90)
-        # vLLM logs each child's command line as it kills it, and trips over one that has just gone.
+        # As it stops, vLLM logs who holds its port, and trips over a process that has just gone.
         return 0 if "psutil.ZombieProcess" in self.log else status
 
     def wait_until_gone(self, timeout=60):

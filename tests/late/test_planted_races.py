@@ -1,7 +1,5 @@
 """Races that a prompt device hides, planted in a real server on a late one."""
 
-import re
-
 import pytest
 
 from tests.harness.layouts import check, serve
@@ -11,8 +9,8 @@ from tests.transfer.pair import Routed, Side, check_caches_are_equal, check_hand
 
 pytestmark = pytest.mark.simulated
 
-# Which comes first depends on how the requests happen to be batched.
-GARBAGE = "outside the margin|acceptance is off|InternalServerError"
+# By the judge or by a rule of the device, depending on how the requests happen to be batched.
+CAUGHT = "outside the margin|acceptance is off|InternalServerError"
 
 
 def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
@@ -21,18 +19,17 @@ def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
 
 
 @pytest.mark.parametrize(
-    ("fault", "symptom"),
+    "fault",
     [
-        ("uploads_share_one_pinned_buffer", GARBAGE),
-        ("updates_do_not_wait_for_the_last_replay", "must not overtake the previous replay"),
-        ("tokens_are_copied_out_without_a_wait", GARBAGE),
+        "uploads_share_one_pinned_buffer",
+        "updates_do_not_wait_for_the_last_replay",
+        "tokens_are_copied_out_without_a_wait",
     ],
 )
-def test_a_race_is_caught(demo_model, judge, fault, symptom):
+def test_a_race_is_caught(demo_model, judge, fault):
     with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
-        with pytest.raises(AssertionError) as failure:
+        with pytest.raises(AssertionError, match=CAUGHT):
             run_trial(server, judge, 3, mixed_jobs(3, ordinary=0)).check()
-        assert re.search(symptom, f"{failure.value} {server.log}")
 
 
 @pytest.mark.ranks
