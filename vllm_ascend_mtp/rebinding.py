@@ -1,4 +1,4 @@
-"""Names that vLLM offers no hook for. This is the only module that rebinds any."""
+"""Names that vLLM offers no hook for. This is the only module that rebinds any in a server."""
 
 import pkgutil
 from typing import Any

@@ -27,9 +27,9 @@ def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
     ],
 )
 def test_a_race_is_caught(demo_model, judge, fault):
-    with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
-        with pytest.raises(AssertionError, match=CAUGHT):
-            run_trial(server, judge, 3, mixed_jobs(3, ordinary=0)).check()
+    server = serve(demo_model, 3, env={LATE: "2"}, fault=fault)
+    with server, pytest.raises(AssertionError, match=CAUGHT):
+        run_trial(server, judge, 3, mixed_jobs(3, ordinary=0)).check()
 
 
 @pytest.mark.ranks
