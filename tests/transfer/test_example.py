@@ -226,6 +226,13 @@ def test_a_hand_over_serves_its_own_prompt_once(example):
     check_no_block_is_held(example.prefill, example.decode)
 
 
+def test_the_cache_is_registered_from_the_start_of_a_device_page(example):
+    for server in example.prefill, example.decode:
+        (((start, length), (cache, size)),) = server.ask_every_rank("registered_regions")[0]
+        assert start % 2**21 == 0 <= cache - start < 2**21
+        assert start + length == cache + size
+
+
 def test_the_workers_listen_on_loopback_only(example):
     for server, sockets in (example.prefill, 4), (example.decode, 2):
         (listeners,) = server.ask_every_rank("listeners")

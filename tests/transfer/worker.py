@@ -72,6 +72,13 @@ class HandOverWindows:
         del get_kv_transfer_group().connector_worker._send_blocks
         self._resumed.set()
 
+    def registered_regions(self):
+        """Each as it is given to Mooncake, and the cache's memory in it."""
+        rank = get_kv_transfer_group().connector_worker
+        caches = rank.seen_base_addresses, rank._kv_data_lens
+        given = [(region.base_addr, region.length) for region in rank._memory_regions(*caches)]
+        return list(zip(given, zip(*caches, strict=True), strict=True))
+
     def deadlines(self):
         held = get_kv_transfer_group().connector_worker.reqs_need_send
         return [each.expire_time for each in list(held.values())]

@@ -1,6 +1,7 @@
 """What the workers of P and of D have in common."""
 
 import ipaddress
+import operator
 import os
 import socket
 
@@ -16,6 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend_mtp.transfer.mapping import Holding, Layout
 from vllm_ascend_mtp.transfer.messages import Identity
 
+DEVICE_PAGE = 2 << 20
 # By default Mooncake's TCP transport opens a connection for each span, and fails a long list.
 _TCP_DEFAULTS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
@@ -40,6 +42,12 @@ class TransferRank(MooncakeConnectorWorker):
         self.layout: Layout = tuple(gather_from_engine(_own_holding(config)))
         # vLLM knows an engine's workers by TP rank alone.
         self.tp_rank = engine_rank()
+
+    def _memory_regions(self, addresses: list[int], lengths: list[int]) -> list:
+        """Over HCCS a region must start on one of the device's pages, and a tensor need not."""
+        ends = [address + length for address, length in zip(addresses, lengths, strict=True)]
+        starts = [address - address % DEVICE_PAGE for address in addresses]
+        return super()._memory_regions(starts, list(map(operator.sub, ends, starts)))
 
     @property
     def regions(self) -> list[tuple[str, int]]:
