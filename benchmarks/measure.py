@@ -42,7 +42,7 @@ class Result:
 def measure(engine: Engine, options: dict[str, Any], steps: int, shared: bool) -> list[Result]:
     from vllm import LLM
 
-    from vllm_ascend_mtp import probe
+    from vllm_ascend_mtp.worker import probe
 
     llm = LLM(**options | engine.options(steps))
     mask_bytes, simulated = llm.collective_rpc("mask_bytes")[0], probe.attached is not None

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from vllm_ascend_mtp import probe
+from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.worker import AscendWorker
 
 

@@ -11,8 +11,8 @@ import sys
 
 from vllm import LLM, CompletionOutput, SamplingParams
 
-from vllm_ascend_mtp import probe
 from vllm_ascend_mtp.graphs.api import MODES, captured_graphs, eager_decoding, graph_options
+from vllm_ascend_mtp.worker import probe
 
 TOKENS = 24
 # A compiler may fuse operators, and so round differently.

@@ -13,10 +13,13 @@ from vllm_ascend_mtp import cli
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RECIPES = {
-    "deepseek-v3": ("demo_model", "initial_weights", "language", "training", "vocabulary"),
-    "page-parser": tuple(
-        f"parser/{name}"
-        for name in ("checkpoint", "examples", "model", "pages", "tokens", "training")
+    "deepseek-v3": (
+        *(f"tools/demo/{name}" for name in ("model", "initial_weights", "training")),
+        *(f"reference/{name}" for name in ("language", "vocabulary")),
+    ),
+    "page-parser": (
+        *(f"tools/demo/parser_{name}" for name in ("examples", "training")),
+        *(f"reference/parser/{name}" for name in ("checkpoint", "model", "pages", "tokens")),
     ),
 }
 _scratch = tempfile.TemporaryDirectory()
@@ -25,7 +28,7 @@ _scratch = tempfile.TemporaryDirectory()
 def trained(family):
     digest = hashlib.sha256()
     for name in RECIPES[family]:
-        digest.update((REPOSITORY / "vllm_ascend_mtp" / "reference" / f"{name}.py").read_bytes())
+        digest.update((REPOSITORY / "vllm_ascend_mtp" / f"{name}.py").read_bytes())
     directory = REPOSITORY / ".cache" / f"{family}-{digest.hexdigest()[:12]}"
     directory.parent.mkdir(exist_ok=True)
     with FileLock(directory.with_name(f"{family}.lock")):

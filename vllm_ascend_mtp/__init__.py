@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from vllm_ascend_mtp import environment, probe
+from vllm_ascend_mtp.config import environment
+from vllm_ascend_mtp.worker import probe
 
 _SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
 _DRIVER_NODE = Path("/dev/davinci_manager")

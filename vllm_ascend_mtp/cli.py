@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_mtp.commands import CommandError, demo_model, doctor, preflight
+from vllm_ascend_mtp.tools.commands import CommandError, demo_model, doctor, preflight
 
 _COMMANDS = {"demo-model": demo_model, "doctor": doctor, "preflight": preflight}
 

@@ -2,7 +2,7 @@
 
 MODELS = {
     "InternVLChatModel": "vllm_ascend_mtp.vision.model:InternVLChatModel",
-    "Qwen3ForCausalLM": "vllm_ascend_mtp.drafting.qwen3:Qwen3ForCausalLM",
+    "Qwen3ForCausalLM": "vllm_ascend_mtp.step.drafters.qwen3:Qwen3ForCausalLM",
 }
 
 
@@ -15,4 +15,4 @@ def register() -> None:
     if type(current_platform).__module__ == "vllm_ascend_mtp.platform":
         for architecture, model in MODELS.items():
             ModelRegistry.register_model(architecture, model)
-        register_speculative_method("medusa", "vllm_ascend_mtp.drafting.medusa.MedusaConfig")
+        register_speculative_method("medusa", "vllm_ascend_mtp.step.drafters.medusa.MedusaConfig")

@@ -8,10 +8,10 @@ import torch
 import torch_npu
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_ascend_mtp import migration, support
 from vllm_ascend_mtp.branching.config import configure_branching
+from vllm_ascend_mtp.config import migration, refusals
+from vllm_ascend_mtp.config.settings import AREA_TILING, Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
-from vllm_ascend_mtp.settings import AREA_TILING, Settings
 from vllm_ascend_mtp.transfer.config import configure_transfer
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class AscendPlatform(Platform):
     def register_triton_kernel_overrides(cls) -> None:
         from vllm.triton_utils.dispatcher import register_kernels
 
-        from vllm_ascend_mtp.kernels import OVERRIDES
+        from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
 
         register_kernels(OVERRIDES)
 
@@ -96,28 +96,29 @@ class AscendPlatform(Platform):
         num_heads: int | None = None,
     ) -> str:
         """Only GQA asks: an MLA layer is ours as a whole."""
-        support.check_attention_layer(attn_selector_config)
+        refusals.check_attention_layer(attn_selector_config)
         return "vllm_ascend_mtp.attention.gqa.GqaBackend"
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.check_quantization(quant)
+        refusals.check_quantization(quant)
 
     @classmethod
     def validate_request(cls, processed_inputs: object, params: object) -> None:
-        from vllm_ascend_mtp.request_limits import check_request
+        from vllm_ascend_mtp.config.request_limits import check_request
 
         check_request(params)
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm_ascend_mtp import rebinding
+        from vllm_ascend_mtp.compat import rebindings
         from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
+        from vllm_ascend_mtp.worker.metrics import LedgerStatLogger
 
-        rebinding.refuse_configs_without_mtp_layers()
-        rebinding.add_ledger_to_metrics()
-        rebinding.migrate_speculative_configs()
-        rebinding.scale_16_bit_images()
+        rebindings.refuse_configs_without_mtp_layers()
+        rebindings.replace_prometheus_logger(LedgerStatLogger)
+        rebindings.migrate_speculative_configs()
+        rebindings.scale_16_bit_images()
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
@@ -132,11 +133,11 @@ class AscendPlatform(Platform):
 
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
-        if vllm_config.model_config and support.is_sparse(vllm_config.model_config):
+        if vllm_config.model_config and refusals.is_sparse(vllm_config.model_config):
             vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
         configure_quantization(vllm_config)
         migration.migrate_config(vllm_config)
-        support.check(vllm_config)
+        refusals.check(vllm_config)
         Settings.of(vllm_config)
 
         compilation = vllm_config.compilation_config

@@ -12,12 +12,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from conformance.runs import RUNS, Run
 from vllm_ascend_mtp.reference import vocabulary
-from vllm_ascend_mtp.reference.checkpoint import Checkpoint, write_checkpoint
-from vllm_ascend_mtp.reference.demo_model import DemoModel
-from vllm_ascend_mtp.reference.families import convert
-from vllm_ascend_mtp.reference.initial_weights import initialise
 from vllm_ascend_mtp.reference.language import prompt_ids
 from vllm_ascend_mtp.reference.quantize import quantize
+from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint, write_checkpoint
+from vllm_ascend_mtp.tools.demo.families import convert
+from vllm_ascend_mtp.tools.demo.initial_weights import initialise
+from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 MAX_LENGTH = 256
 # By prompt length. The longest takes three chunks, and the shortest resembles a verify row.

@@ -24,8 +24,8 @@ def record_simulator(writer: Writer) -> None:
 
 
 def record_doctor(writer: Writer) -> None:
-    from vllm_ascend_mtp.doctor.cases import CASES
-    from vllm_ascend_mtp.doctor.trial import try_case
+    from vllm_ascend_mtp.tools.doctor.cases import CASES
+    from vllm_ascend_mtp.tools.doctor.trial import try_case
 
     for result in map(try_case, CASES):
         if result.status != "ok":

@@ -9,8 +9,8 @@ import torch
 from vllm_ascend_mtp.attention.context import plan_chunks
 from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.compat.pcp import AscendPcpManager
 from vllm_ascend_mtp.graphs.acl import HostLengths
-from vllm_ascend_mtp.worker.pcp import AscendPcpManager
 
 MILLION = 1 << 20
 pytestmark = pytest.mark.parametrize("seed", range(24))

@@ -6,7 +6,7 @@ import pytest
 from vllm.config import KVTransferConfig
 
 from tests.branching.bench import CHILD, configure
-from vllm_ascend_mtp.settings import ForkSettings, Settings
+from vllm_ascend_mtp.config.settings import ForkSettings, Settings
 
 THRESHOLD, OVERFLOW = "VLLM_FORK_PARENT_KV_CACHE_THRESHOLD", "VLLM_FORK_CHILD_RUNNING_OVERFLOW"
 

@@ -12,9 +12,10 @@ import torch_npu
 
 import vllm_ascend_mtp
 from tests.harness.server import SIMULATE, simulating
-from vllm_ascend_mtp import cli, probe
-from vllm_ascend_mtp.doctor import machine, pair
-from vllm_ascend_mtp.doctor.cases import CASES, PAIR_CASES
+from vllm_ascend_mtp import cli
+from vllm_ascend_mtp.tools.doctor import machine, pair
+from vllm_ascend_mtp.tools.doctor.cases import CASES, PAIR_CASES
+from vllm_ascend_mtp.worker import probe
 
 COMMAND = [sys.executable, "-m", "vllm_ascend_mtp.cli", "doctor"]
 

@@ -8,9 +8,9 @@ import torch
 import torch_npu
 
 import vllm_ascend_mtp
-from vllm_ascend_mtp.doctor import capacity
-from vllm_ascend_mtp.doctor.cases import CASES
-from vllm_ascend_mtp.doctor.trial import try_case
+from vllm_ascend_mtp.tools.doctor import capacity
+from vllm_ascend_mtp.tools.doctor.cases import CASES
+from vllm_ascend_mtp.tools.doctor.trial import try_case
 
 ATTENTION = "npu_fused_infer_attention_score_v2"
 
@@ -128,9 +128,12 @@ def test_every_operator_that_the_plugin_calls_has_a_case():
         return set(re.findall(r"torch_npu\.(npu_\w+)", text))
 
     package = Path(vllm_ascend_mtp.__file__).parent
-    tried = set(package.glob("doctor/cases/*.py"))
+    tried = set(package.glob("tools/doctor/cases/*.py"))
     # The cases of these three call the plugin's own code.
-    tried |= {package / name for name in ("formats.py", "attention/prolog.py", "layers/experts.py")}
+    tried |= {
+        package / name
+        for name in ("quantization/formats.py", "attention/prolog.py", "moe/experts.py")
+    }
     others = set(package.rglob("*.py")) - tried - set(package.glob("simulator/**/*.py"))
     assert len(operators(others)) > 10
     assert operators(others) - operators(tried) == set()

@@ -4,11 +4,11 @@ import torch
 from vllm.model_executor.models import deepseek_mtp
 
 from vllm_ascend_mtp.attention.shard import Shard
-from vllm_ascend_mtp.decoding import buffers
-from vllm_ascend_mtp.decoding.step import DecodeStep
-from vllm_ascend_mtp.drafting.mtp import MtpDrafter
 from vllm_ascend_mtp.graphs.acl import AclGraphs
-from vllm_ascend_mtp.layers import experts, moe, shared_expert
+from vllm_ascend_mtp.moe import experts, layer, shared_expert
+from vllm_ascend_mtp.step import buffers
+from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
+from vllm_ascend_mtp.step.pipeline import DecodeStep
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
@@ -45,7 +45,7 @@ def no_fused_swiglu():
 
 def gather_in_short_runs():
     """No fault: what only a long prompt on many ranks would reach."""
-    moe.MOST_GATHERED_TOKENS = 100
+    layer.MOST_GATHERED_TOKENS = 100
 
 
 def uploads_share_one_pinned_buffer():

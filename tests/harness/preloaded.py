@@ -22,7 +22,7 @@ _context.set_forkserver_preload(
         "vllm.entrypoints.cli.serve",
         "vllm.model_executor.models.deepseek_mtp",
         "vllm.v1.engine.core",
-        "vllm_ascend_mtp.kernels",
+        "vllm_ascend_mtp.compat.kernel_table",
         "vllm_ascend_mtp.worker.worker",
     ]
 )

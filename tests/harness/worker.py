@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from tests.harness import faults
-from vllm_ascend_mtp import probe
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.worker import AscendWorker
 
 

@@ -32,9 +32,9 @@ def set_up_npu(reached):
     sys.modules["triton"] = None
     from vllm.triton_utils.dispatcher import register_kernels
 
-    from vllm_ascend_mtp import probe
-    from vllm_ascend_mtp.kernels import OVERRIDES
-    from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
+    from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+    from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
+    from vllm_ascend_mtp.worker import probe
 
     def recorded(name, override):
         def call(*args, **kwargs):

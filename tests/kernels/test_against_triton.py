@@ -11,7 +11,7 @@ import torch
 from scipy import stats
 
 from tests.kernels import input_cases, sampling_cases
-from vllm_ascend_mtp.kernels import OVERRIDES
+from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
 
 SIDES = ("npu", "triton")
 EXACT = [case.__name__ for case in input_cases.CASES + sampling_cases.CASES]

@@ -6,11 +6,12 @@ from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.worker.gpu import buffer_utils
 
 from tests.kernels.bench import keep_buffers_on
-from vllm_ascend_mtp.kernels import gumbel, history, input_batch, min_p, penalties, topk_topp
-from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
-from vllm_ascend_mtp.kernels.buffer_utils import apply_write
-from vllm_ascend_mtp.kernels.indexing import mark_tokens
-from vllm_ascend_mtp.kernels.rejection_sampler import count_accepted
+from vllm_ascend_mtp.compat import input_batch
+from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+from vllm_ascend_mtp.compat.buffer_utils import apply_write
+from vllm_ascend_mtp.compat.rejection_sampler import count_accepted
+from vllm_ascend_mtp.sampling import draw, history, min_p, penalties, topk_topp
+from vllm_ascend_mtp.sampling.indexing import mark_tokens
 
 
 @pytest.fixture
@@ -117,11 +118,11 @@ def decode_inputs(seed, device):
 
 def decode_step(x):
     logits = x["logits"]
-    gumbel.scale_rows_(logits, x["temperature"])
+    draw.scale_rows_(logits, x["temperature"])
     min_p.mask_rows_(logits, x["min_p"])
     topk_topp.mask_rows_(logits, x["top_k"], x["top_p"])
     greedy = x["temperature"] == 0
-    sampled = gumbel.sample_rows(logits, greedy, x["seeds"], x["positions"]).view(2, 3)
+    sampled = draw.sample_rows(logits, greedy, x["seeds"], x["positions"]).view(2, 3)
     accepted = count_accepted(sampled, x["drafts"])
     input_batch.post_update(
         x["requests"],

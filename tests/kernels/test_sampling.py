@@ -7,7 +7,9 @@ import pytest
 import torch
 from scipy import stats
 
-from vllm_ascend_mtp.kernels import gumbel, rejection_sampler, topk_topp
+from vllm_ascend_mtp.compat import rejection_sampler
+from vllm_ascend_mtp.sampling import draw as drawing
+from vllm_ascend_mtp.sampling import topk_topp
 
 SIGNIFICANCE = 1e-3
 DRAWS = 100_000
@@ -15,7 +17,7 @@ DRAWS = 100_000
 
 def draw(npu, logits, seeds, positions, greedy=False):
     greedy = torch.full((len(logits),), greedy)
-    return gumbel.sample_rows(*(x.to(npu) for x in (logits, greedy, seeds, positions))).cpu()
+    return drawing.sample_rows(*(x.to(npu) for x in (logits, greedy, seeds, positions))).cpu()
 
 
 def fit(tokens, odds):
@@ -49,7 +51,7 @@ def test_a_ragged_cumsum_never_yields_a_masked_token(npu, monkeypatch, share):
     # Errors that lift every masked token above the token before it.
     errors = torch.tensor([1e-6, -1e-6] * 2 + [1e-6, -1e-6, -1e-6, 1e-6]).to(npu)
     monkeypatch.setattr(torch.Tensor, "cumsum", lambda x, dim: torch.cumsum(x, dim) + errors)
-    monkeypatch.setattr(gumbel, "uniform", lambda *_: torch.full((1,), share, device=npu))
+    monkeypatch.setattr(drawing, "uniform", lambda *_: torch.full((1,), share, device=npu))
     token = draw(npu, logits, torch.arange(1), torch.arange(1))
     assert logits[0, token] == 0
 
@@ -111,7 +113,7 @@ def test_top_k_takes_any_k_and_neutral_values_leave_the_row(npu, monkeypatch):
 
 def test_unsupported_sampling_is_refused():
     with pytest.raises(ValueError, match="Random drafts"):
-        gumbel.gumbel_sample(*[None] * 5, apply_temperature=True, is_drafting=True)
+        drawing.gumbel_sample(*[None] * 5, apply_temperature=True, is_drafting=True)
     with pytest.raises(ValueError, match="standard rejection"):
         rejection_sampler.rejection_sample(*[None] * 10, 3, use_block_verification=True)
     with pytest.raises(ValueError, match="At most 15"):

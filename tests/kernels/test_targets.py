@@ -6,9 +6,9 @@ import pkgutil
 import pytest
 from vllm.triton_utils import dispatcher
 
-from vllm_ascend_mtp.kernels import OVERRIDES
-from vllm_ascend_mtp.kernels.block_table import TensorBlockTables
-from vllm_ascend_mtp.kernels.thinking_budget import TensorThinkingBudgetState
+from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
+from vllm_ascend_mtp.sampling.thinking_budget import TensorThinkingBudgetState
 
 # A kernel's arguments arrive in order, under pointer names that would mislead in our forms.
 KERNEL_PARAMETERS = {

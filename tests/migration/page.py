@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vllm_ascend_mtp.migration import TABLE
+from vllm_ascend_mtp.config.migration import TABLE
 
 FILE = Path(__file__).parents[2] / "docs/migration.md"
 _GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)

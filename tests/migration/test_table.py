@@ -10,8 +10,8 @@ from transformers import DeepseekV3Config
 from tests.harness.command import config_of
 from tests.migration import page
 from tests.migration.commands import drafts, flag, mooncake
-from vllm_ascend_mtp.migration import TABLE, Place
-from vllm_ascend_mtp.settings import Settings
+from vllm_ascend_mtp.config.migration import TABLE, Place
+from vllm_ascend_mtp.config.settings import Settings
 
 FLAGS = {
     "--attention-backend": "--attention-backend FLASHINFER",

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ascend_mtp.layers.exchange import MoeShape, can_dispatch
+from vllm_ascend_mtp.moe.exchange import MoeShape, can_dispatch
 
 A2, A3 = "Ascend910B3", "Ascend910_9392"
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from vllm_ascend_mtp.reference.checkpoint import write_checkpoint
-from vllm_ascend_mtp.reference.demo_model import DemoModel
+from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
+from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from vllm_ascend_mtp.reference.demo_model import DemoModel
 from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.reference.language import prompt_ids
+from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 MTP_PREFIX = "model.layers.2."
 

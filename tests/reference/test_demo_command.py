@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from vllm_ascend_mtp import cli
-from vllm_ascend_mtp.reference import checkpoint, training
-from vllm_ascend_mtp.reference.demo_model import DemoModel
+from vllm_ascend_mtp.tools.demo import checkpoint, training
+from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ def test_the_reference_imports_neither_vllm_nor_the_plugin():
     script = """
 import sys, vllm_ascend_mtp
 before = set(sys.modules)
-from vllm_ascend_mtp.reference import checkpoint, judge, training
+from vllm_ascend_mtp.tools.demo import checkpoint
+from vllm_ascend_mtp.reference import judge
+from vllm_ascend_mtp.tools.demo import training
 loaded = [name for name in sys.modules.keys() - before if name.startswith("vllm")]
 print([name for name in loaded if not name.startswith("vllm_ascend_mtp.reference")])
 """

@@ -9,7 +9,7 @@ import torch
 
 import vllm_ascend_mtp
 from tests.harness.server import SIMULATE
-from vllm_ascend_mtp import environment
+from vllm_ascend_mtp.config import environment
 
 pytestmark = pytest.mark.simulated
 

@@ -5,7 +5,7 @@ import pkgutil
 import pytest
 from vllm.v1.worker.gpu import model_runner, structured_outputs
 
-from vllm_ascend_mtp.rebinding import REBINDINGS
+from vllm_ascend_mtp.compat.rebindings import REBINDINGS
 
 
 @pytest.mark.parametrize("name", REBINDINGS)

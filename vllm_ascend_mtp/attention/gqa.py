@@ -19,7 +19,7 @@ from vllm_ascend_mtp.attention.fused import Keys, Queries, join
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
-from vllm_ascend_mtp.support import GQA_HEAD_SIZE, refuse_model
+from vllm_ascend_mtp.config.refusals import GQA_HEAD_SIZE, refuse_model
 
 
 class GqaBackend(AscendBackend):

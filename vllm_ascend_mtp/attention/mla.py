@@ -19,9 +19,9 @@ from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
+from vllm_ascend_mtp.config.refusals import refuse_model
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.quantization.linear import float_weight
-from vllm_ascend_mtp.settings import Settings
-from vllm_ascend_mtp.support import refuse_model
 
 
 class AscendLatentAttention(MultiHeadLatentAttentionWrapper):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.mla import MLAModules
 
 from vllm_ascend_mtp.attention.fused import Queries
 from vllm_ascend_mtp.attention.prefill import Entries
-from vllm_ascend_mtp.formats import to_nd, to_nz
+from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 _QUERY_RANKS = (1536, 2048)

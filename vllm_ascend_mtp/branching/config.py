@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_mtp.branching.family import Markers
-from vllm_ascend_mtp.settings import Settings
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

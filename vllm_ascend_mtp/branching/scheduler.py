@@ -31,7 +31,7 @@ from vllm_ascend_mtp.branching.family import ROOT, Ending, Family, Fork
 from vllm_ascend_mtp.branching.outputs import ending_of, logprobs_of, tokens_of
 from vllm_ascend_mtp.branching.queue import RankedQueue
 from vllm_ascend_mtp.branching.trunk import Trunk, allow_sharing
-from vllm_ascend_mtp.settings import Settings
+from vllm_ascend_mtp.config.settings import Settings
 
 logger = init_logger("vllm.ascend_mtp")
 

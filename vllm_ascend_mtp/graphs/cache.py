@@ -23,7 +23,7 @@ from filelock import FileLock
 from vllm import envs
 from vllm.logger import init_logger
 
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
 
 FLOATS = "BF16", "F16", "F32"
 DAMAGED = "Check that the checkpoint is whole, and that its description and config.json are its own"

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description, Form
-from vllm_ascend_mtp.support import refuse
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
 
 DESCRIPTION = "quant_model_description.json"
 FUSED_PARTS = {

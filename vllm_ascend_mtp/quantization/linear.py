@@ -9,9 +9,9 @@ import torch_npu
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
-from vllm_ascend_mtp.formats import lay_out, scale_bits, to_nd
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.quantization.description import Form
-from vllm_ascend_mtp.settings import Settings
+from vllm_ascend_mtp.quantization.formats import lay_out, scale_bits, to_nd
 
 
 def float_weight(layer: Any) -> torch.Tensor:

@@ -15,11 +15,11 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from vllm_ascend_mtp.config.refusals import MTP_ARCHITECTURES, refuse
 from vllm_ascend_mtp.quantization.checkpoint import FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
 from vllm_ascend_mtp.quantization.manifest import needs_of
 from vllm_ascend_mtp.quantization.stored import SCALE_NAMES, Stored
-from vllm_ascend_mtp.support import MTP_ARCHITECTURES, refuse
 
 _ROTATION, _HEAD, _EMBEDDING = "rot.weight", "lm_head.weight", "model.embed_tokens.weight"
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.quantization.checkpoint import DAMAGED, FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.description import Form, Type
 from vllm_ascend_mtp.quantization.linear import offset_products
 from vllm_ascend_mtp.quantization.manifest import Need
-from vllm_ascend_mtp.support import refuse
 
 _INPUT_RANGE = "input_scale", "input_offset"
 # Versions of ModelSlim differ in which of these they write for a type. `scale_bias` is made anew.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -22,7 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import
 from vllm.utils.network_utils import get_ip, join_host_port
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.transfer.mapping import pair_blocks, pair_ranks, spans
 from vllm_ascend_mtp.transfer.messages import Directory, Pull, StepOrders
 from vllm_ascend_mtp.transfer.rank import (

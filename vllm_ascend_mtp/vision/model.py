@@ -11,7 +11,7 @@ from vllm.transformers_utils.processors.internvl import (
     dynamic_preprocess_internvl,
 )
 
-from vllm_ascend_mtp.settings import tiles_by_area
+from vllm_ascend_mtp.config.settings import tiles_by_area
 from vllm_ascend_mtp.vision.tiling import choose_grid
 
 

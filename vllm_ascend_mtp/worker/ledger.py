@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from vllm_ascend_mtp import probe
-from vllm_ascend_mtp.decoding.step import DecodeStep
+from vllm_ascend_mtp.step.pipeline import DecodeStep
+from vllm_ascend_mtp.worker import probe
 
 _COUNTS = ("host_waits", "launches", "graph_replays", "graph_updates", "collectives")
 _EAGER = "eager_model_launches"

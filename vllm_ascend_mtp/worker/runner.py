@@ -20,15 +20,15 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.decoding.batch import DecodeBatch, holds_prefill
-from vllm_ascend_mtp.decoding.step import DecodeStep
-from vllm_ascend_mtp.drafting.medusa import HeadSpeculator
+from vllm_ascend_mtp.compat.pcp import AscendPcpManager
+from vllm_ascend_mtp.config.refusals import is_sparse, refuse_model
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
-from vllm_ascend_mtp.metrics import as_graph_statistics
-from vllm_ascend_mtp.settings import Settings
-from vllm_ascend_mtp.support import is_sparse, refuse_model
+from vllm_ascend_mtp.step.batch import DecodeBatch, holds_prefill
+from vllm_ascend_mtp.step.drafters.medusa import HeadSpeculator
+from vllm_ascend_mtp.step.pipeline import DecodeStep
 from vllm_ascend_mtp.worker.ledger import StepLedger
-from vllm_ascend_mtp.worker.pcp import AscendPcpManager
+from vllm_ascend_mtp.worker.metrics import as_graph_statistics
 
 # Under sequence parallelism vLLM's models tell scattered states from whole ones by their row count,
 # and for one token the two are equal.

@@ -9,7 +9,7 @@ from vllm.distributed import get_dcp_group, get_pcp_group
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 
 from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.layers.moe import AscendMoERunner
+from vllm_ascend_mtp.moe.layer import AscendMoERunner
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
 

@@ -19,11 +19,13 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ascend_mtp import layers, probe, rebinding
+from vllm_ascend_mtp import layers
 from vllm_ascend_mtp.attention.mask_check import masking_faults
+from vllm_ascend_mtp.compat import rebindings
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.graphs.cache import steadied
 from vllm_ascend_mtp.quantization.loader import register_loaders
-from vllm_ascend_mtp.support import refuse
+from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.warmup import warm_up_prefill
 
@@ -44,7 +46,7 @@ class AscendWorker(Worker):
         self.model_runner.decode_step.bypasses_graphs = bypass
 
     def init_device(self) -> None:
-        rebinding.apply()
+        rebindings.apply()
         layers.register()
         register_loaders(self.vllm_config)
         # vLLM compiles a few small helpers at their first use, which may be in mid-service.

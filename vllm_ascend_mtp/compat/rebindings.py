@@ -1,0 +1,78 @@
+"""Names that vLLM offers no hook for. This is the only module that rebinds any in a server."""
+
+import pkgutil
+from typing import Any
+
+import torch_npu
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
+from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
+from vllm.multimodal import media, parse
+from vllm.v1.metrics import loggers
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+
+from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+from vllm_ascend_mtp.config.migration import migrate_speculation
+from vllm_ascend_mtp.config.refusals import refuse_missing_mtp_layer
+from vllm_ascend_mtp.vision.depth import convert_at_any_depth
+
+REBINDINGS: dict[str, object] = {
+    # The runner and its grammar worker reach for CUDA's streams by name.
+    "torch.cuda.Stream": torch_npu.npu.Stream,
+    "torch.cuda.stream": torch_npu.npu.stream,
+    "torch.cuda.current_stream": torch_npu.npu.current_stream,
+    # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
+    "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
+    # The stock tables are reached through raw pointers, which only Triton can follow.
+    "vllm.v1.worker.gpu.model_runner.BlockTables": TensorBlockTables,
+    # vLLM hides this from Dynamo in an operator, which torchair cannot convert.
+    "vllm.model_executor.models.deepseek_v2.sequence_parallel_chunk": sequence_parallel_chunk_impl,
+    # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.
+    "vllm.model_executor.models.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward": (
+        Glm4MoeMultiTokenPredictorLayer.forward
+    ),
+}
+
+
+def refuse_configs_without_mtp_layers() -> None:
+    """vLLM divides by the count of MTP layers before the platform is shown the config."""
+    stock = MTPSpeculatorConfig.resolve_num_speculative_tokens.__func__
+
+    def resolve(cls: type, spec: Any) -> None:
+        if getattr(spec.draft_model_config.hf_config, "n_predict", None) == 0:
+            refuse_missing_mtp_layer()
+        stock(cls, spec)
+
+    if stock.__module__ != __name__:
+        MTPSpeculatorConfig.resolve_num_speculative_tokens = classmethod(resolve)
+
+
+def replace_prometheus_logger(logger: type) -> None:
+    """A logger given by entry point would load on every platform, and undo --disable-log-stats."""
+    loggers.PrometheusStatLogger = logger
+
+
+def migrate_speculative_configs() -> None:
+    """vLLM refuses a key that it has dropped before the platform is shown the config."""
+    stock = EngineArgs.create_speculative_config
+
+    def create(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        migrate_speculation(arguments)
+        return stock(arguments, *args, **kwargs)
+
+    if stock.__module__ != __name__:
+        EngineArgs.create_speculative_config = create
+
+
+def scale_16_bit_images() -> None:
+    """vLLM converts an image as it loads it, before any processor of ours sees its depth."""
+    media.image.convert_image_mode = parse.convert_image_mode = convert_at_any_depth
+
+
+def apply() -> None:
+    for name, replacement in REBINDINGS.items():
+        owner_name, _, attribute = name.rpartition(".")
+        owner = pkgutil.resolve_name(owner_name)
+        if not hasattr(owner, attribute):
+            raise AttributeError(f"{name} has moved, so the plugin cannot replace it.")
+        setattr(owner, attribute, replacement)

@@ -1,0 +1,1 @@
+"""What users set, what is installed, and what is refused."""

@@ -1,0 +1,150 @@
+"""The plugin's own settings, given in `--additional-config` or the environment."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from vllm_ascend_mtp.config.migration import TABLE, Place
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+Lengths = Literal["bounded", "exact"]
+
+AREA_TILING = "MAX_PATCHES_WITH_RESIZE"
+FORK_VARIABLES = {
+    "root_cache_threshold": "VLLM_FORK_PARENT_KV_CACHE_THRESHOLD",
+    "child_overflow": "VLLM_FORK_CHILD_RUNNING_OVERFLOW",
+}
+_FLAG = "--additional-config"
+_FORKING = f'{_FLAG}: "forking"'
+_TORCHAIR = f'{_FLAG}: "torchair_graph_config"'
+
+
+def _check_switches(settings: Any, where: str) -> None:
+    for field in fields(settings):
+        if field.type == "bool" and not isinstance(value := getattr(settings, field.name), bool):
+            raise ValueError(f'{where}: "{field.name}" is {value!r}. Use true or false.')
+
+
+@dataclass(frozen=True)
+class TorchairSettings:
+    enabled: bool = False
+    """Compile decode steps with torchair, in place of capturing ACL graphs."""
+    graph_batch_sizes: Sequence[int] = ()
+    """The request counts that get a graph, beside the largest batch."""
+    use_cached_graph: bool = False
+    """Keep the compiled graphs on disk for the next start."""
+
+    def __post_init__(self) -> None:
+        _check_switches(self, _TORCHAIR)
+        sizes = self.graph_batch_sizes
+        if not isinstance(sizes, list | tuple) or any(type(n) is not int or n < 1 for n in sizes):
+            raise ValueError(
+                f'{_TORCHAIR}: "graph_batch_sizes" is {sizes!r}. '
+                "Use a list of positive request counts, like [1, 8, 32]."
+            )
+        if not self.enabled and (sizes or self.use_cached_graph):
+            raise ValueError(f'{_TORCHAIR} has settings but is not on. Add "enabled": true.')
+
+    @classmethod
+    def of(cls, given: object) -> TorchairSettings:
+        return cls(**_known(cls, given, _TORCHAIR, '{"enabled": true}', TABLE[Place.TORCHAIR]))
+
+
+@dataclass(frozen=True)
+class ForkSettings:
+    root_cache_threshold: float = 0.2
+    """No root is admitted while more than this share of the cache is in use."""
+    child_overflow: int = 0
+    """Sequence slots beyond `--max-num-seqs`, which only children take."""
+    max_children: int = 2048
+    """A request ends, with reason `length`, at the fork after these."""
+
+    def __post_init__(self) -> None:
+        for name, kinds, least, most, rule in (
+            ("root_cache_threshold", (int, float), 0, 1, "a number from 0 to 1"),
+            ("child_overflow", (int,), 0, math.inf, "a whole number, 0 or more"),
+            ("max_children", (int,), 1, math.inf, "a whole number, 1 or more"),
+        ):
+            if type(value := getattr(self, name)) not in kinds or not least <= value <= most:
+                alias = f" (or {FORK_VARIABLES[name]})" if name in FORK_VARIABLES else ""
+                raise ValueError(f'{_FORKING}: "{name}"{alias} is {value!r}. Use {rule}.')
+
+    @classmethod
+    def of(cls, given: object) -> ForkSettings:
+        values = dict(_known(cls, given, _FORKING, '{"child_overflow": 64}'))
+        for name, variable in FORK_VARIABLES.items():
+            if name not in values and (text := os.environ.get(variable, "").strip()):
+                try:
+                    values[name] = type(getattr(cls, name))(text)
+                except ValueError:
+                    values[name] = text  # To be refused by name.
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Settings:
+    lengths: Lengths = "bounded"
+    """What attention learns from the host: a bound beside a mask, or lengths read back."""
+    torchair_graph_config: TorchairSettings = TorchairSettings()
+    forking: ForkSettings = ForkSettings()
+    enable_mlapo: bool = True
+    """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
+    multistream_overlap_shared_expert: bool = True
+    weight_nz_mode: int = 1
+    """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
+
+    def __post_init__(self) -> None:
+        _check_switches(self, _FLAG)
+        if type(self.weight_nz_mode) is not int or not 0 <= self.weight_nz_mode <= 2:
+            raise ValueError(
+                f'{_FLAG}: "weight_nz_mode" is {self.weight_nz_mode!r}. Use 0, 1 or 2.'
+            )
+        if self.lengths not in get_args(Lengths):
+            raise ValueError(f'{_FLAG}: "lengths" is {self.lengths!r}. Use "bounded" or "exact".')
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> Settings:
+        from vllm.config import CUDAGraphMode
+
+        tiles_by_area()  # A bad value is refused before any weight is loaded.
+        given = config.additional_config or {}
+        given = _known(cls, given, _FLAG, '{"lengths": "exact"}', TABLE[Place.ADDITIONAL])
+        torchair = TorchairSettings.of(given.get("torchair_graph_config", {}))
+        no_graphs = config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
+        if torchair.enabled and (no_graphs or getattr(config.model_config, "enforce_eager", False)):
+            raise ValueError(
+                f"{_TORCHAIR} asks for graphs, and --enforce-eager or a cudagraph_mode of NONE "
+                "forbids them. Remove one of the two."
+            )
+        forking = ForkSettings.of(given.get("forking", {}))
+        return replace(cls(**given), torchair_graph_config=torchair, forking=forking)
+
+
+def tiles_by_area() -> bool:
+    value = os.environ.get(AREA_TILING, "").strip().lower()
+    if value not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"{AREA_TILING} is {value!r}. Set it to true or false, or unset it.")
+    return value in ("1", "true")
+
+
+def _known(
+    settings: type, given: object, where: str, example: str, migrated: Iterable[str] = ()
+) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise ValueError(f"{where} must be an object, like {example}.")
+    known = [field.name for field in fields(settings)]
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(key, [*known, *migrated], n=1)
+            remedy = f'Did you mean "{close[0]}"?' if close else "Remove it."
+            raise ValueError(
+                f"{where}: unknown setting {key!r}. {remedy} The settings are: {', '.join(known)}."
+            )
+    return given

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, the experts, and how tokens reach other ranks."""

@@ -1,0 +1,1 @@
+"""The `vllm-ascend-mtp` command. Nothing that serves imports it."""

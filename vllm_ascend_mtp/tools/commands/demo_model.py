@@ -1,0 +1,111 @@
+"""`vllm-ascend-mtp demo-model`."""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from vllm_ascend_mtp.tools.commands import CommandError
+
+SUMMARY = "train a small model with an MTP layer on the CPU, in a few minutes"
+PARSER = "page-parser"
+FAMILIES = (
+    *("deepseek-v3", "deepseek-v3-wide", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2"),
+    PARSER,
+)
+QUANTIZED_TYPES = "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", type=Path, help="a new or empty directory")
+    parser.add_argument(
+        "--family", choices=FAMILIES, default=FAMILIES[0], help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--base",
+        metavar="DEMO",
+        type=Path,
+        help="a deepseek-v3 demo to compute the model from, in place of training one",
+    )
+    parser.add_argument(
+        "--quantize",
+        nargs="?",
+        choices=QUANTIZED_TYPES,
+        const=QUANTIZED_TYPES[0],
+        help="save it in ModelSlim's format (default type: %(const)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.family == PARSER and (arguments.base or arguments.quantize):
+        raise CommandError(f"{PARSER} is trained by itself, and takes no --base or --quantize.")
+    # On a busy machine, threads that spin while they wait make training many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    with _whole_or_nothing(arguments.directory) as staging:
+        if arguments.family == PARSER:
+            _write_parser(staging)
+        elif arguments.quantize is None:
+            _write_storyteller(arguments.family, arguments.base, staging)
+        else:
+            from vllm_ascend_mtp.reference.quantize import quantize
+
+            with tempfile.TemporaryDirectory(dir=staging.parent) as in_bf16:
+                _write_storyteller(arguments.family, arguments.base, Path(in_bf16))
+                quantize(Path(in_bf16), staging, arguments.quantize)
+    print(f"Saved the demo model in {arguments.directory}")
+    return 0
+
+
+def _write_parser(directory: Path) -> None:
+    from vllm_ascend_mtp.reference.parser.checkpoint import write_checkpoint
+    from vllm_ascend_mtp.tools.demo.parser_training import train
+
+    write_checkpoint(train(), directory)
+
+
+def _write_storyteller(family: str, base: Path | None, directory: Path) -> None:
+    from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint, write_checkpoint
+    from vllm_ascend_mtp.tools.demo.families import convert
+    from vllm_ascend_mtp.tools.demo.model import CONFIG
+    from vllm_ascend_mtp.tools.demo.training import train
+
+    if base is None:
+        write_checkpoint(train(), directory)
+    try:
+        model = Checkpoint.read(base or directory)
+    except (FileNotFoundError, ValueError, SafetensorError) as error:
+        raise CommandError(f"--base {base} cannot be read as a demo model: {error}") from error
+    if model.config != CONFIG:
+        raise CommandError(f"--base {base} is not the demo model of the deepseek-v3 family.")
+    convert(model, family)
+    model.write(directory)
+
+
+@contextmanager
+def _whole_or_nothing(directory: Path) -> Iterator[Path]:
+    """Yields a place to write, which one rename turns into `directory` if all goes well."""
+    target = directory.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise CommandError(
+            f"{directory} exists and is not an empty directory. Remove it or choose another path."
+        )
+    if target == Path.cwd() or target.is_mount():
+        raise CommandError(
+            f"{directory} is the working directory or a mount point, which cannot be replaced. "
+            f"Choose a path inside it, such as {directory / 'demo'}."
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
+    try:
+        # mkdtemp's own directory is private, whatever the umask.
+        staging = scratch / target.name
+        staging.mkdir()
+        yield staging
+        staging.replace(target)
+    finally:
+        shutil.rmtree(scratch)

@@ -1,0 +1,26 @@
+"""Small models of other families, computed from the trained DeepSeek-V3 in seconds."""
+
+from collections.abc import Callable
+
+import torch
+
+from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
+from vllm_ascend_mtp.tools.demo.families import glm, grouped, sparse, wide
+
+_STEPS: dict[str, list[Callable[[Checkpoint], None]]] = {
+    "deepseek-v3": [],
+    "deepseek-v3-wide": [wide.widen],
+    "deepseek-v3.2": [sparse.as_deepseek],
+    "glm-4": [grouped.expand_latents],
+    "glm-4-lite": [glm.use_plain_rope, glm.widen_heads],
+    "glm-5.2": [glm.use_plain_rope, glm.widen_heads, sparse.as_glm],
+}
+
+
+@torch.no_grad()
+def convert(model: Checkpoint, family: str) -> None:
+    """Turns the DeepSeek-V3 demo, in fp32, into one of `family`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        for step in _STEPS[family]:
+            step(model)

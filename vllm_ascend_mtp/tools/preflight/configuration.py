@@ -1,0 +1,95 @@
+"""From a `config.json` and `vllm serve` flags to the config of rank 0."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# These say where ranks run and how they meet, not what a rank computes.
+_PLACEMENT = (
+    "nnodes",
+    "node_rank",
+    "master_addr",
+    "data_parallel_address",
+    "data_parallel_backend",
+    "data_parallel_external_lb",
+    "data_parallel_hybrid_lb",
+    "data_parallel_multi_port_external_lb",
+    "data_parallel_rank",
+    "data_parallel_size_local",
+    "data_parallel_start_rank",
+    "kv_events_config",
+)
+
+
+def stage_model(model: Path, folder: Path) -> list[str]:
+    """Make `folder` a model directory with that config. Returns notes on what was left out."""
+    source = model / "config.json" if model.is_dir() else model
+    try:
+        config = json.loads(source.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+    if not isinstance(config, dict) or not config.get("architectures"):
+        raise ValueError(f'{source} is not a model\'s config.json: it has no "architectures".')
+    beside = source.parent.iterdir() if source.name == "config.json" else ()
+    others = [path for path in beside if path != source]
+    for path in others:
+        (folder / path.name).symlink_to(path.resolve())
+
+    notes, suffixes = [], {path.suffix for path in others}
+    if ".py" not in suffixes:
+        config.pop("auto_map", None)  # It names code that was not downloaded with the config.
+    if ".safetensors" not in suffixes and config.pop("quantization_config", None):
+        notes.append(
+            "The config's quantization_config is left out: this is the model's bf16 form, "
+            "or its W8A8 form with --quantization ascend."
+        )
+    (folder / "config.json").write_text(json.dumps(config))
+    return notes
+
+
+def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]:
+    """The config, and notes on what was left out. It refuses what `vllm serve` would."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description
+    from vllm_ascend_mtp.tools.preflight.typical import typical_description
+
+    parser = FlexibleArgumentParser(
+        prog="vllm-ascend-mtp preflight", usage="%(prog)s MODEL [FLAG...]"
+    )
+    given = make_arg_parser(parser).parse_args([str(model), *flags])
+    for name in _PLACEMENT:
+        setattr(given, name, parser.get_default(name))
+    notes = []
+    if given.kv_transfer_config is not None:
+        notes.append(
+            "--kv-transfer-config is left out: the transfer is neither checked nor counted."
+        )
+    if given.quantization == "ascend" and Description.find(str(model), None) is None:
+        config = json.loads((model / "config.json").read_bytes())
+        (model / DESCRIPTION).write_text(json.dumps(typical_description(config)))
+        notes.append(f"There is no {DESCRIPTION}, so attention is W8A8 and MLPs W8A8_DYNAMIC.")
+    vars(given).update(
+        model=str(model),
+        load_format="dummy",
+        model_loader_extra_config={},
+        skip_tokenizer_init=True,
+        kv_transfer_config=None,
+        # vLLM refuses a pipeline on this executor before the plugin can give its own reason.
+        distributed_executor_backend="uni" if given.pipeline_parallel_size == 1 else None,
+        worker_cls="vllm_ascend_mtp.tools.preflight.rank.ShapesWorker",
+    )
+    engine = AsyncEngineArgs.from_cli_args(given)
+    config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if config.model_config.is_multimodal_model:
+        raise ValueError("preflight takes text models only. Give it the language model's config.")
+    return config, notes

@@ -1,0 +1,183 @@
+"""A whole preflight: start the rank, run its steps, and note all that goes wrong."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+from vllm.config import VllmConfig
+from vllm.v1.worker.dp_utils import skip_dp_coordination
+
+from vllm_ascend_mtp.simulator.rules import ContractError
+from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
+from vllm_ascend_mtp.tools.preflight import rank
+from vllm_ascend_mtp.tools.preflight.chips import Chip
+from vllm_ascend_mtp.tools.preflight.configuration import configure
+from vllm_ascend_mtp.tools.preflight.measurement import Measurer
+from vllm_ascend_mtp.tools.preflight.report import Capacity, Graphs, Problem, Report, Step
+from vllm_ascend_mtp.tools.preflight.text import size
+
+_USUAL_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Load:
+    """The decode steps to measure: each batch at each context. Empty lists ask for the usual."""
+
+    batches: Sequence[int]
+    contexts: Sequence[int]
+    temperature: float
+
+
+class _Stop(Exception):
+    """After a failure the rank's state is unknown."""
+
+
+class Examination:
+    """It takes over the process's simulator and torch.distributed, so a process runs only one."""
+
+    def __init__(self, report: Report, chip: Chip) -> None:
+        self._report = report
+        self._chip = chip
+        self._broken = keep_shapes_only(chip.memory_bytes)
+
+    def run(self, model: Path, flags: Sequence[str], load: Load) -> None:
+        # Without DP's coordination, vLLM takes every rank to have this one's batch.
+        with suppress(_Stop), skip_dp_coordination():
+            with self._stage("configuration", refusals=True):
+                config, notes = configure(model, flags)
+                self._report.notes += notes
+                self._report.layout = _describe(config)
+                _check_load(load, config)
+            with self._stage("start-up", refusals=True):
+                worker = rank.start(config)
+            self._measure(worker, load)
+
+    def _measure(self, worker: rank.ShapesWorker, load: Load) -> None:
+        measurer = Measurer(worker, self._chip, load.temperature)
+        memory, longest = worker.memory, measurer.max_length
+        contexts = load.contexts or [min(_USUAL_CONTEXT, longest)]
+        fitting = {at: memory.requests_of(measurer.room(at)) for at in (*contexts, longest)}
+        limit = worker.model_config.get_and_verify_max_len(None)
+        self._report.memory = memory
+        self._report.capacity = Capacity(
+            memory.cache_tokens, min(memory.cache_tokens, max(limit, longest)), fitting
+        )
+        self._report.graphs = _graphs(worker)
+        if not fitting[longest]:
+            needed = memory.weight_bytes + memory.working_bytes + memory.bytes_for(1, longest)
+            self._add(
+                Problem(
+                    "memory",
+                    f"one request of {longest:,} tokens needs {size(needed)} a rank, and the "
+                    f"budget is {size(memory.budget_bytes)}. Use more ranks, W8A8, or a smaller "
+                    "--max-model-len or --max-num-batched-tokens.",
+                    "start-up",
+                )
+            )
+
+        most = _most_requests(worker.vllm_config)
+        steps = [
+            (batch, context)
+            for context in contexts
+            for batch in load.batches or [min(fitting[context] or most, most)]
+        ]
+        for batch, context in dict.fromkeys([*steps, (1, longest)]):
+            with self._stage(during := f"decode of {batch} at {context:,} tokens"):
+                self._keep(measurer.decode(batch, context), during)
+        with self._stage("prefill"):
+            self._keep(measurer.largest_prefill(), "prefill")
+
+    def _keep(self, step: Step, during: str) -> None:
+        self._report.steps.append(step)
+        if step.fits and step.peak_memory_bytes > self._chip.memory_bytes:
+            message = (
+                f"the step peaks at {size(step.peak_memory_bytes)}, and the device has "
+                f"{size(self._chip.memory_bytes)}. Lower --gpu-memory-utilization or "
+                "--max-num-batched-tokens."
+            )
+            self._add(Problem("memory", message, during))
+
+    @contextmanager
+    def _stage(self, name: str, refusals: bool = False) -> Iterator[None]:
+        """vLLM and the plugin refuse a setting with a ValueError."""
+        failure = None
+        try:
+            yield
+        except ContractError as error:
+            failure = _broken_rule(error, name)
+        except Exception as error:
+            if refusals and isinstance(error, ValueError):
+                failure = Problem("refused", _reason(error), name)
+            else:
+                traceback.print_exc()
+                failure = Problem("crash", f"{type(error).__name__}: {error}", name)
+        for rule in self._broken:
+            self._add(_broken_rule(rule, name))
+        self._broken.clear()
+        if failure is not None:
+            self._add(failure)
+            raise _Stop
+
+    def _add(self, problem: Problem) -> None:
+        if all(known.message != problem.message for known in self._report.problems):
+            self._report.problems.append(problem)
+
+
+def _broken_rule(error: ContractError, during: str) -> Problem:
+    return Problem("contract", f"{error.rule} (source: {error.source})", during)
+
+
+def _reason(error: ValueError) -> str:
+    """pydantic wraps a refusal in a dump of its input."""
+    if isinstance(error, ValidationError):
+        return " ".join(
+            str(part.get("ctx", {}).get("error", part["msg"])) for part in error.errors()
+        )
+    return str(error)
+
+
+def _most_requests(config: VllmConfig) -> int:
+    scheduler = config.scheduler_config
+    by_tokens = scheduler.max_num_batched_tokens // (1 + config.num_speculative_tokens)
+    return max(min(scheduler.max_num_seqs, by_tokens), 1)
+
+
+def _check_load(load: Load, config: VllmConfig) -> None:
+    if (batch := max(load.batches, default=0)) > (most := _most_requests(config)):
+        raise ValueError(
+            f"--batch {batch} is more than the {most} requests that a decode step can hold. "
+            "Raise --max-num-seqs or --max-num-batched-tokens."
+        )
+    if (context := max(load.contexts, default=0)) > (longest := config.model_config.max_model_len):
+        raise ValueError(f"--context {context} is more than --max-model-len, {longest}.")
+
+
+def _graphs(worker: rank.ShapesWorker) -> Graphs:
+    captured = worker.captured_graphs()
+    sizes = sorted({graph["requests"] for graph in captured})
+    pool = sum(graph["memory_bytes"] for graph in captured)
+    return Graphs(len(captured), sizes, pool, *graph_streams())
+
+
+def _describe(config: VllmConfig) -> str:
+    model, parallel = config.model_config, config.parallel_config
+    ranks = parallel.world_size_across_dp
+    sizes = {
+        "DP": parallel.data_parallel_size,
+        "PCP": parallel.prefill_context_parallel_size,
+        "TP": parallel.tensor_parallel_size,
+        "DCP": parallel.decode_context_parallel_size,
+        "EP": ranks if parallel.enable_expert_parallel else 1,
+    }
+    parts = [
+        model.architecture,
+        "W8A8" if model.quantization else str(model.dtype).removeprefix("torch."),
+        *(f"{name} {count}" for name, count in sizes.items() if count > 1),
+        f"K = {config.num_speculative_tokens}",
+    ]
+    return ", ".join(parts)
