@@ -10,6 +10,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import migration, refusals
+from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.settings import AREA_TILING, Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.transfer.config import configure_transfer
@@ -133,7 +134,7 @@ class AscendPlatform(Platform):
 
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
-        if vllm_config.model_config and refusals.is_sparse(vllm_config.model_config):
+        if vllm_config.model_config and is_sparse(vllm_config.model_config):
             vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
         configure_quantization(vllm_config)
         migration.migrate_config(vllm_config)

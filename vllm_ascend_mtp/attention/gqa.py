@@ -19,7 +19,8 @@ from vllm_ascend_mtp.attention.fused import Keys, Queries, join
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
-from vllm_ascend_mtp.config.refusals import GQA_HEAD_SIZE, refuse_model
+from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
+from vllm_ascend_mtp.config.refusals import refuse_model
 
 
 class GqaBackend(AscendBackend):

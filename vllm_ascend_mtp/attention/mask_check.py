@@ -14,7 +14,7 @@ from vllm_ascend_mtp.attention.fused import Keys, Queries, each
 from vllm_ascend_mtp.attention.paged import over_cache
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.config.refusals import GQA_HEAD_SIZE, MLA_SIZES
+from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE, MLA_SIZES
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
 # Where each request's queries start. Masks have been reported to be ignored past key 512.

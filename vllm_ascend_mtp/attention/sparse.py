@@ -14,7 +14,7 @@ from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Queries, pad_heads
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
 from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseRows
-from vllm_ascend_mtp.config.refusals import MLA_SIZES
+from vllm_ascend_mtp.config.limits import MLA_SIZES
 
 _ABSORBED = 2
 

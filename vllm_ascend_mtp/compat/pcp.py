@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.pcp_manager import PCPManager
 
-from vllm_ascend_mtp.config.refusals import MAX_DRAFT_TOKENS
+from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS
 
 
 class AscendPcpManager(PCPManager):

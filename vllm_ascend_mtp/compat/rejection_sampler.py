@@ -8,8 +8,9 @@ from the rest: exact rejection sampling, with the same tokens for a seed as with
 import torch
 from torch import Tensor
 
+from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_mtp.sampling.draw import sample_rows
-from vllm_ascend_mtp.sampling.history import MAX_DRAFTS, NO_TOKEN
+from vllm_ascend_mtp.sampling.history import NO_TOKEN
 from vllm_ascend_mtp.sampling.indexing import arange, copy_where_, locate
 
 
@@ -46,8 +47,8 @@ def rejection_sample(
     extras = (draft_logits_cache, synthetic_conditional_rates, contexts)
     if any(x is not None for x in extras) or use_fp64 or use_block_verification or fly_window_size:
         raise ValueError("Only standard rejection of greedy drafts is supported on Ascend.")
-    if num_speculative_steps > MAX_DRAFTS:
-        raise ValueError(f"At most {MAX_DRAFTS} draft tokens are supported on Ascend.")
+    if num_speculative_steps > MAX_DRAFT_TOKENS:
+        raise ValueError(f"At most {MAX_DRAFT_TOKENS} draft tokens are supported on Ascend.")
 
     greedy = temperature[expanded_idx_mapping] == 0
     drawn = sample_rows(target_logits.float(), greedy, seed[expanded_idx_mapping], pos)

@@ -8,39 +8,23 @@ from typing import TYPE_CHECKING, NoReturn
 
 from safetensors import SafetensorError, safe_open
 
+from vllm_ascend_mtp.config.limits import (
+    GQA_BLOCK_SIZES,
+    GQA_HEAD_SIZE,
+    INDEXER_LIMITS,
+    MAX_DRAFT_TOKENS,
+    MLA_HEAD_SIZES,
+    MLA_SIZES,
+)
+from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES, is_recurrent, is_sparse
+
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-MAX_DRAFT_TOKENS = 15
-MTP_ARCHITECTURES = (
-    "DeepSeekMTPModel",
-    "DeepseekV32MTPModel",
-    "Glm4MoeMTPModel",
-    "Glm4MoeLiteMTPModel",
-)
-GQA_HEAD_SIZE = 128
-GQA_BLOCK_SIZES = (128, 256, 384, 512)
-MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-# `qk_nope_head_dim` and `v_head_dim`: DeepSeek's, and GLM's.
-_MLA_HEAD_SIZES = (128, 128), (192, 256)
-_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
-_INDEXER_LIMITS = {
-    "index_head_dim": ((128,), "128"),
-    "index_n_heads": (range(1, 65), "at most 64"),
-    "index_topk": (
-        (*range(1, 2049), *range(3072, 8193, 1024)),
-        "at most 2048, or a multiple of 1024 up to 8192",
-    ),
-}
-
 
 def refuse(cause: str, remedy: str) -> NoReturn:
     raise ValueError(f"vllm-ascend-mtp: {cause}. {remedy}.")
-
-
-def is_sparse(model: ModelConfig) -> bool:
-    return hasattr(model.hf_text_config, "index_topk")
 
 
 def check_quantization(method: str) -> None:
@@ -155,7 +139,7 @@ def _check_model(model: ModelConfig) -> None:
             "inputs other than text, without being an InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
-        (_is_recurrent(model), "recurrent layers"),
+        (is_recurrent(model), "recurrent layers"),
     ):
         if in_use:
             refuse_model(feature)
@@ -167,25 +151,19 @@ def _check_model(model: ModelConfig) -> None:
         _check_latent_sizes(model)
 
 
-def _is_recurrent(model: ModelConfig) -> bool:
-    """vLLM knows this only of the models that it has classes for."""
-    kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
-    return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
-
-
 def _check_latent_sizes(model: ModelConfig) -> None:
     text = model.hf_text_config
     limits = {name: ((size,), str(size)) for name, size in MLA_SIZES.items()}
-    for name, (legal, rule) in (limits | (_INDEXER_LIMITS if is_sparse(model) else {})).items():
+    for name, (legal, rule) in (limits | (INDEXER_LIMITS if is_sparse(model) else {})).items():
         if (found := getattr(text, name, None)) not in legal:
             refuse(
                 f"the MLA operators need {name} = {rule}, and this model has {found}",
                 "Serve a model with DeepSeek's or GLM's sizes",
             )
-    if (heads := (text.qk_nope_head_dim, text.v_head_dim)) not in _MLA_HEAD_SIZES:
+    if (heads := (text.qk_nope_head_dim, text.v_head_dim)) not in MLA_HEAD_SIZES:
         refuse(
             f"the MLA operators need qk_nope_head_dim and v_head_dim to be one of "
-            f"{_MLA_HEAD_SIZES}, and this model has {heads}",
+            f"{MLA_HEAD_SIZES}, and this model has {heads}",
             "Serve a model with DeepSeek's or GLM's sizes",
         )
 

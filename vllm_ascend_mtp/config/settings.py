@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.migration import TABLE, Place
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ FORK_VARIABLES = {
 _FLAG = "--additional-config"
 _FORKING = f'{_FLAG}: "forking"'
 _TORCHAIR = f'{_FLAG}: "torchair_graph_config"'
+_PLAIN_SETTINGS: dict[Form, dict[str, Any]] = {
+    Form.MASKED_ATTENTION: {"lengths": "exact"},
+    Form.PROLOG: {"enable_mlapo": False},
+    Form.NZ_WEIGHTS: {"weight_nz_mode": 0},
+}
 
 
 def _check_switches(settings: Any, where: str) -> None:
@@ -124,7 +130,10 @@ class Settings:
                 "forbids them. Remove one of the two."
             )
         forking = ForkSettings.of(given.get("forking", {}))
-        return replace(cls(**given), torchair_graph_config=torchair, forking=forking)
+        settings = replace(cls(**given), torchair_graph_config=torchair, forking=forking)
+        for form in withdrawn:
+            settings = replace(settings, **_PLAIN_SETTINGS.get(form, {}))
+        return settings
 
 
 def tiles_by_area() -> bool:

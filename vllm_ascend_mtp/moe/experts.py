@@ -10,6 +10,7 @@ import torch_npu
 from torch import Tensor
 from torch.nn import Parameter
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.quantization.formats import lay_out, scale_bits
 
 COUNTS = 1
@@ -18,7 +19,7 @@ _INT4_GROUP = 256
 
 
 def can_fuse_swiglu(width: int) -> bool:
-    return width % 64 == 0 and width <= 10496
+    return width % 64 == 0 and width <= 10496 and Form.SWIGLU_TO_INT8 not in withdrawn
 
 
 def swiglu_to_int8(

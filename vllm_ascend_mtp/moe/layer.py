@@ -15,6 +15,7 @@ from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.moe.exchange import MoeShape, can_dispatch, dispatch_group_name, is_a3
@@ -51,7 +52,8 @@ class AscendMoERunner(MoERunner):
         holders = math.prod(group.world_size for group in self._token_holders)
         self._gathered_run = max(MOST_GATHERED_TOKENS // holders, 1)
         every_rank_differs = config.use_ep and holders == config.ep_size
-        self._dispatch_group = dispatch_group_name() if every_rank_differs else None
+        may_dispatch = every_rank_differs and Form.DISPATCH not in withdrawn
+        self._dispatch_group = dispatch_group_name() if may_dispatch else None
         self._settings = Settings.of(get_current_vllm_config())
         shared = self._shared_experts
         self._fuses_shared = shared is not None and is_fusable(shared._layer)

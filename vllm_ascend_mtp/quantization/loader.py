@@ -15,7 +15,8 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from vllm_ascend_mtp.config.refusals import MTP_ARCHITECTURES, refuse
+from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.quantization.checkpoint import FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
 from vllm_ascend_mtp.quantization.manifest import needs_of

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from vllm_ascend_mtp.sampling.indexing import arange, read_clamped
 
-# Bounds the windows that look back over drafts, whose true number only the device knows.
-MAX_DRAFTS = 15
 NO_TOKEN = -1
 # Scans of whole prompts go in pieces of this many tokens, summed over their requests.
 SCAN_TOKENS = 1 << 22

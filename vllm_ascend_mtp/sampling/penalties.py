@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_mtp.sampling.bitmask import pack_bits, unpack_bits
-from vllm_ascend_mtp.sampling.history import MAX_DRAFTS, drafts_before, scan_ranges
+from vllm_ascend_mtp.sampling.history import drafts_before, scan_ranges
 from vllm_ascend_mtp.sampling.indexing import add_at_tokens_, arange
 
 
@@ -22,7 +23,7 @@ def apply_penalties(
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
     counts = output_bin_counts[requests][:, :vocab_size]
     # A row only matters if the drafts before it are accepted, so they count as output.
-    distances = arange(MAX_DRAFTS, logits) + 1
+    distances = arange(MAX_DRAFT_TOKENS, logits) + 1
     drafted = distances <= expanded_local_pos[:, None]
     add_at_tokens_(counts, drafts_before(token_ids, distances), drafted, drafted)
 

@@ -6,7 +6,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
-from vllm_ascend_mtp.sampling.history import MAX_DRAFTS, NO_TOKEN, History, scan_ranges
+from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS
+from vllm_ascend_mtp.sampling.history import NO_TOKEN, History, scan_ranges
 from vllm_ascend_mtp.sampling.indexing import arange, read_clamped
 
 FORCED_LOGIT = 1e9
@@ -34,7 +35,7 @@ class TensorThinkingBudgetState(ThinkingBudgetState):
         if not self.enabled or not self.use_thinking_budget[ctx.idx_mapping_np].any():
             return
         total_len = self.req_states.total_len.gpu
-        reach = MAX_DRAFTS + max(len(marker) for marker, _ in self._markers())
+        reach = MAX_DRAFT_TOKENS + max(len(marker) for marker, _ in self._markers())
         self._remember_markers(ctx.idx_mapping, total_len[ctx.idx_mapping] - reach, reach)
 
         requests = ctx.expanded_idx_mapping

@@ -21,7 +21,8 @@ from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.compat.pcp import AscendPcpManager
-from vllm_ascend_mtp.config.refusals import is_sparse, refuse_model
+from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
 from vllm_ascend_mtp.step.batch import DecodeBatch, holds_prefill

@@ -1,0 +1,15 @@
+"""The fused forms that have a plain one behind them, and which of them this device has failed."""
+
+from enum import StrEnum
+
+
+class Form(StrEnum):
+    MASKED_ATTENTION = "masked_attention"
+    PROLOG = "prolog"
+    NZ_WEIGHTS = "nz_weights"
+    SWIGLU_TO_INT8 = "swiglu_to_int8"
+    DISPATCH = "dispatch"
+
+
+withdrawn: dict[Form, str] = {}
+"""With the reason for each. A process has one device, whose check fills this before any layer."""

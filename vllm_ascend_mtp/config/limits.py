@@ -1,0 +1,16 @@
+"""Sizes that the vendor's attention operators fix."""
+
+MAX_DRAFT_TOKENS = 15
+GQA_HEAD_SIZE = 128
+GQA_BLOCK_SIZES = (128, 256, 384, 512)
+MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+# `qk_nope_head_dim` and `v_head_dim`: DeepSeek's, and GLM's.
+MLA_HEAD_SIZES = (128, 128), (192, 256)
+INDEXER_LIMITS = {
+    "index_head_dim": ((128,), "128"),
+    "index_n_heads": (range(1, 65), "at most 64"),
+    "index_topk": (
+        (*range(1, 2049), *range(3072, 8193, 1024)),
+        "at most 2048, or a multiple of 1024 up to 8192",
+    ),
+}
