@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 from tests.attention import faulty_devices
 from tests.harness.server import ROOT, Server, mtp
 from tests.harness.trial import CHUNKED, mixed_jobs, run_trial
-from vllm_ascend_mtp.attention.mask_check import local_fault
+from vllm_ascend_mtp.kernel_check.mask import local_fault
 
 pytestmark = pytest.mark.simulated
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp import layers
-from vllm_ascend_mtp.attention.mask_check import masking_faults
 from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.graphs.cache import steadied
+from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.runner import AscendRunner
@@ -60,11 +60,11 @@ class AscendWorker(Worker):
             self.device.index,
             current_platform.dist_backend,
         )
+        self._check_kernels()
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = self._resolve_requested_memory()
         self._init_workspace_and_model_runner()
-        self._settle_lengths()
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
@@ -106,18 +106,8 @@ class AscendWorker(Worker):
     def execute_dummy_batch(self) -> None:
         self.model_runner.run_idle_step()
 
-    def _settle_lengths(self) -> None:
-        runner = self.model_runner
-        if runner.settings.lengths == "exact" or runner.is_sparse:
-            return
-        if faults := masking_faults(self.vllm_config, self.device):
-            runner.settings = replace(runner.settings, lengths="exact")
-            logger.warning(
-                'Masked attention failed its start-up test, so all ranks switch to lengths: "exact"'
-                ", which makes the host wait for the device: %s",
-                faults[0],
-            )
-        torch_npu.npu.empty_cache()
+    def _check_kernels(self) -> None:
+        check_kernels(self.vllm_config, self.device)
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config

@@ -76,5 +76,5 @@ class ShapesWorker(AscendWorker):
     def block_tokens(self) -> int:
         return self.cache_config.block_size * self.parallel_config.decode_context_parallel_size
 
-    def _settle_lengths(self) -> None:
-        """The start-up test of masked attention needs values. The chip is taken to pass it."""
+    def _check_kernels(self) -> None:
+        """The check of the kernels needs values. The chip is taken to pass it."""

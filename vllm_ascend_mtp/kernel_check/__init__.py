@@ -1,0 +1,1 @@
+"""Tries the fused operators on the device, before any layer is built."""
