@@ -24,6 +24,7 @@ Traits ask_python_about(const c10::OperatorHandle& op) {
           flag("lacks_kernel"),
           flag("reads_on_host"),
           flag("model_work"),
+          flag("product"),
           flag("collective"),
           flag("allocates_only"),
           flag("in_place"),

@@ -12,6 +12,7 @@ struct Traits {
   bool lacks_kernel = false;
   bool reads_on_host = false;
   bool model_work = false;
+  bool product = false;
   bool collective = false;
   bool allocates_only = false;
   bool in_place = false;

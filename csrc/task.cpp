@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "admission.h"
 #include "generator.h"
 #include "machine.h"
 #include "observer.h"
@@ -25,6 +26,30 @@ void store(const at::Tensor& result, const at::Tensor& output, const c10::Operat
   } else if (result.numel() > 0) {
     std::memmove(output.mutable_data_ptr(), result.const_data_ptr(), result.nbytes());
   }
+}
+
+bool is_half_product(const c10::OperatorHandle& op, const Values& values) {
+  if (values.empty() || !values[0].isTensor() || !values[0].toTensor().is_cpu()) return false;
+  const auto dtype = values[0].toTensor().scalar_type();
+  if (dtype != c10::kBFloat16 && dtype != c10::kHalf) return false;
+  // Mixed types are left for the kernel to refuse.
+  return traits_of(op).product && std::ranges::all_of(values, [&](const auto& value) {
+           return !value.isTensor() || !value.toTensor().defined() ||
+                  value.toTensor().scalar_type() == dtype;
+         });
+}
+
+// The cube unit sums in fp32 and rounds once. Most CPUs are also far faster that way.
+void multiply_in_fp32(const c10::OperatorHandle& op, Values& values) {
+  const auto dtype = values[0].toTensor().scalar_type();
+  at::Tensor out;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (is_written(op.schema().arguments()[i])) out = values[i].toTensor();
+    values[i] = map_tensors(values[i], [](const at::Tensor& half) { return half.to(c10::kFloat); });
+  }
+  op.callBoxed(values);
+  const at::Tensor product = values[0].toTensor();
+  values[0] = out.defined() ? out.resize_(product.sizes()).copy_(product) : product.to(dtype);
 }
 
 }  // namespace
@@ -70,6 +95,7 @@ void call_kernel(const c10::OperatorHandle& op, Values& values) {
   KernelScope scope;
   static const auto zero = c10::Dispatcher::singleton().findSchemaOrThrow("aten::zero_", "");
   if (op == zero && zero_pages(values[0].toTensor())) return;
+  if (is_half_product(op, values)) return multiply_in_fp32(op, values);
   op.callBoxed(values);
 }
 

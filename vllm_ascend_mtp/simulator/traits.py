@@ -46,6 +46,7 @@ class Traits:
     lacks_kernel: bool
     reads_on_host: bool
     model_work: bool
+    product: bool
     collective: bool
     allocates_only: bool
     in_place: bool
@@ -81,6 +82,7 @@ def traits_of(qualified_name: str, overload: str) -> Traits:
         lacks_kernel=aten and lacks_kernel(name, overload),
         reads_on_host=not indexing and not _HOST_READ_TAGS.isdisjoint(operator.tags),
         model_work=model_work and not allocates_only,
+        product=aten and name.rstrip("_") in (*_ATEN_MATMULS, "convolution"),
         # Any operator that takes a communicator's name, as its first string.
         collective="communicator" in positions or "group_ep" in positions,
         allocates_only=allocates_only,
