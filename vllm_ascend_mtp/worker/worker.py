@@ -60,10 +60,10 @@ class AscendWorker(Worker):
             self.device.index,
             current_platform.dist_backend,
         )
-        self._check_kernels()
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = self._resolve_requested_memory()
+        self._check_kernels()
         self._init_workspace_and_model_runner()
 
     @torch.inference_mode()
