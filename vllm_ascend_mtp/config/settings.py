@@ -105,12 +105,19 @@ class Settings:
     multistream_overlap_shared_expert: bool = True
     weight_nz_mode: int = 1
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
+    graph_prefill_tokens: int = 256
+    """How many prompt tokens the largest graph takes beside a full batch."""
 
     def __post_init__(self) -> None:
         _check_switches(self, _FLAG)
         if type(self.weight_nz_mode) is not int or not 0 <= self.weight_nz_mode <= 2:
             raise ValueError(
                 f'{_FLAG}: "weight_nz_mode" is {self.weight_nz_mode!r}. Use 0, 1 or 2.'
+            )
+        if type(self.graph_prefill_tokens) is not int or self.graph_prefill_tokens < 0:
+            raise ValueError(
+                f'{_FLAG}: "graph_prefill_tokens" is {self.graph_prefill_tokens!r}. '
+                "Use a whole number, 0 or more."
             )
         if self.lengths not in get_args(Lengths):
             raise ValueError(f'{_FLAG}: "lengths" is {self.lengths!r}. Use "bounded" or "exact".')

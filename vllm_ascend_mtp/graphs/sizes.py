@@ -1,6 +1,15 @@
-"""The request counts that get a graph. A batch is padded to the next one."""
+"""The row counts that get a graph. A step is padded to the next one."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_ascend_mtp.config.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_FEWEST_PREFILL_ROWS = 16
 
 
 def default_sizes(max_requests: int) -> list[int]:
@@ -15,6 +24,29 @@ def default_sizes(max_requests: int) -> list[int]:
     return sorted(sizes)
 
 
-def covering(sizes: Iterable[int], max_requests: int) -> list[int]:
-    """The sizes asked for, and the largest batch, so that no decode step lacks a graph."""
+def graph_sizes(config: VllmConfig) -> list[int]:
+    """The sizes asked for, the largest batch, and a few above it that have room for prompts."""
+    settings, scheduler = Settings.of(config), config.scheduler_config
+    width = 1 + config.num_speculative_tokens
+    requests = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
+    asked = (
+        settings.torchair_graph_config.graph_batch_sizes
+        or config.compilation_config.decode_cudagraph_capture_request_sizes
+        or default_sizes(requests)
+    )
+    room = -(-min(settings.graph_prefill_tokens, scheduler.max_num_batched_tokens) // width)
+    sizes = {size for size in asked if size < requests + room} | {requests, requests + room}
+    while (room := room // 2) >= _FEWEST_PREFILL_ROWS and len(sizes) > 2:
+        sizes.add(requests + room)
+    if config.parallel_config.use_sequence_parallel_moe and width == 1:
+        # vLLM's models tell scattered states from whole ones by their count of tokens.
+        sizes = {max(size, 2) for size in sizes}
+    return sorted(sizes)
+
+
+def largest_graph_tokens(config: VllmConfig) -> int:
+    return graph_sizes(config)[-1] * (1 + config.num_speculative_tokens)
+
+
+def covering(sizes: list[int], max_requests: int) -> list[int]:
     return sorted({size for size in sizes if size < max_requests} | {max_requests})
