@@ -26,6 +26,8 @@ def pytest_configure(config):
         os.environ.pop(SIMULATE, None)
     if seed := config.getoption("late"):
         ENVIRONMENT[LATE] = seed
+    # Or each new process compiles again whatever was installed without its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     torch.set_num_threads(1)  # The other cores are the servers'.
     # vLLM chooses its platform once, when it is first imported.
     os.environ.update(
@@ -58,6 +60,6 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def judge(demo_model):  # noqa: F811
-    from vllm_ascend_mtp.reference.judge import Judge
+    from tests.harness.judge import RememberingJudge
 
-    return Judge(demo_model)
+    return RememberingJudge(demo_model)

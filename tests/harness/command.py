@@ -8,6 +8,10 @@ from vllm.entrypoints.common.cli_args import validate_api_server_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.harness.preloaded import inspect_models_in_process
+
+inspect_models_in_process()
+
 
 @cache
 def _parser():

@@ -17,7 +17,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness.preloaded import PreloadedVllm
+from tests.harness.preloaded import Preloaded
 
 ROOT = Path(__file__).parents[2]
 VLLM = str(Path(sys.executable).with_name("vllm"))
@@ -88,8 +88,8 @@ class Server:
         # A real device does not survive a fork, and the simulator reads its settings on import.
         fresh = python_path or any("_SIM_" in name or "ASCEND_RT" in name for name in env or ())
         if observed and simulating() and not fresh:
-            environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-            self.process = PreloadedVllm(arguments, environment, cwd, self._log)
+            module, log = "vllm.entrypoints.cli.main", self._log
+            self.process = Preloaded(module, arguments[1:], environment, cwd, log, log)
             return
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
@@ -132,7 +132,7 @@ class Server:
                     return
             except requests.RequestException:
                 pass
-            time.sleep(0.25)
+            time.sleep(0.1)
         raise ServerDied(self.log[-20_000:])
 
     def processes(self):
@@ -145,9 +145,7 @@ class Server:
     def stop(self):
         self.processes()
         self.process.send_signal(signal.SIGTERM)
-        status = self.process.wait(timeout=90)
-        # As it stops, vLLM logs who holds its port, and trips over a process that has just gone.
-        return 0 if "psutil.ZombieProcess" in self.log else status
+        return self.process.wait(timeout=90)
 
     def wait_until_gone(self, timeout=60):
         """The processes that outlive the timeout."""

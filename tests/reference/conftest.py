@@ -1,8 +1,15 @@
 import pytest
 import torch
 
+from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
 from vllm_ascend_mtp.tools.demo.model import DemoModel
+
+
+@pytest.fixture(scope="session")
+def judge(demo_model):
+    """One that remembers nothing, since these tests plant faults in it."""
+    return Judge(demo_model)
 
 
 @pytest.fixture(scope="session")
