@@ -73,7 +73,7 @@ class Description:
 
     @classmethod
     def find(cls, model: str, revision: str | None) -> Description | None:
-        name = _file_name(model, revision)
+        name = description_file(model, revision)
         if name is None:
             return None
         try:
@@ -110,7 +110,7 @@ class Description:
         return Form.INT4 if types == {Type.W4A8_DYNAMIC} else Form.DYNAMIC
 
 
-def _file_name(model: str, revision: str | None) -> str | None:
+def description_file(model: str, revision: str | None) -> str | None:
     if file_or_path_exists(model, DESCRIPTION, revision):
         return DESCRIPTION
     # ModelSlim's first interface put the type in the name.

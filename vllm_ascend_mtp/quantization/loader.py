@@ -16,22 +16,14 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES
-from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.quantization.checkpoint import FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
 from vllm_ascend_mtp.quantization.manifest import needs_of
-from vllm_ascend_mtp.quantization.stored import SCALE_NAMES, Stored
+from vllm_ascend_mtp.quantization.stored import Stored
+from vllm_ascend_mtp.quantization.strays import refuse_strays
 
 _ROTATION, _HEAD, _EMBEDDING = "rot.weight", "lm_head.weight", "model.embed_tokens.weight"
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_WITHOUT_EFFECT = re.compile(
-    r"""
-    \.(kv_cache_|fa3?_[qkv]\.)(scale|offset)$  # for a quantized cache
-    | \.indexer\.  # a turn of both queries and keys, or of a layer that reuses a selection
-    | \.rotary_emb\. | ^lm_head\.weight$ | ^rot\.weight$
-    """,
-    re.VERBOSE,
-)
 
 
 def register_loaders(config: VllmConfig) -> None:
@@ -59,7 +51,8 @@ class ModelSlimLoader(DefaultModelLoader):
         checkpoint = Checkpoint(Path(self._folder))
         drafts = model_config.architecture in MTP_ARCHITECTURES
         self._plan(model, checkpoint, drafts)
-        self._refuse_strays(checkpoint, drafts)
+        ours = [name for name in checkpoint.own_names if self._is_ours(name, drafts)]
+        refuse_strays(checkpoint, ours, self._stored)
         self._files = checkpoint.files_with(self._stored)
         super().load_weights(model, model_config)
         if drafts:
@@ -93,23 +86,9 @@ class ModelSlimLoader(DefaultModelLoader):
             width = self._stored[f"{layer}.hnorm.weight"].need.shape[0]
             checkpoint.require(_ROTATION, (width, width), FLOATS, "a rotation")
 
-    def _refuse_strays(self, checkpoint: Checkpoint, drafts: bool) -> None:
-        """Some of ModelSlim's algorithms add a step to a layer. Without it the text is wrong."""
-        for name in checkpoint.own_names:
-            index = int(found[1]) if (found := _LAYER.match(name)) else 0
-            is_ours = index == self._depth if drafts else index < self._depth
-            if not is_ours or name in self._stored or _WITHOUT_EFFECT.search(name):
-                continue
-            layer, _, part = name.rpartition(".")
-            if (stored := self._stored.get(f"{layer}.weight")) is not None:
-                if part in SCALE_NAMES:
-                    continue
-                if part == "bias" and (stored.need.has_bias or not checkpoint.read(name).any()):
-                    continue
-            refuse(
-                f"the checkpoint's tensor {name} has no place in this model",
-                "Quantize without online rotations, or smoothing that adds a bias or a step",
-            )
+    def _is_ours(self, name: str, drafts: bool) -> bool:
+        index = int(found[1]) if (found := _LAYER.match(name)) else 0
+        return index == self._depth if drafts else index < self._depth
 
     def _finish_drafter(self, model: Any, checkpoint: Checkpoint) -> None:
         if self._description.is_rotated:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ KINDS = {
 }
 _LEFT_FLOAT = "kv_b_proj", "wk", "weights_proj", "gate"
 _STATIC = "W8A8", "W8A8_MIX"
+_FOR_MINDIE = re.compile(r"layernorm\.(bias|module\.)|\.fa_[qkv]\.")
 
 Tensors = dict[str, Tensor]
 
@@ -47,8 +49,8 @@ def quantize(
 ) -> None:
     """`types` overrides `kind` for the layers that match its patterns, like `*.0.*.o_proj`.
 
-    `rotate` turns the residual stream, as QuaRot does. `old_names` are those of ModelSlim's first
-    interface, which put the type in each file's name.
+    `rotate` turns the residual stream, as QuaRot does. `old_names` are those that ModelSlim gives
+    files, norms and the model's type under `--mindie_format --fa_quant`.
     """
     if kind not in KINDS:
         raise ValueError(f"The kind {kind!r} is not one of {', '.join(KINDS)}.")
@@ -87,6 +89,8 @@ def quantize(
         tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         description |= {f"{layer}.{part}": type_ for part in parts if part != "bias"}
 
+    if old_names:
+        _add_for_mindie(target, config, tensors, description, kind)
     suffix = f"_{kind.lower()}" if old_names else ""
     _write_weights(tensors, target, f"quant_model_weight{suffix or 's'}", shards)
     text = json.dumps(description | header, indent=2)
@@ -97,6 +101,7 @@ def dequantize(source: Path, target: Path) -> None:
     """An fp32 checkpoint with the values that the quantized one stands for."""
     (path,) = source.glob("quant_model_description*.json")
     description, tensors = json.loads(path.read_bytes()), _read(source)
+    tensors = {name: each for name, each in tensors.items() if not _FOR_MINDIE.search(name)}
     for layer in _matrices(tensors):
         type_ = description.get(f"{layer}.weight", "FLOAT")
         if type_ == "FLOAT":
@@ -109,6 +114,33 @@ def dequantize(source: Path, target: Path) -> None:
         tensors = rotation.undo(tensors, load_file(source / _ROTATION_FILE)["global_rotation"])
     _copy_all_but_weights(source, target)
     _write_weights(tensors, target, "model", shards=1)
+    config = json.loads((source / "config.json").read_bytes())
+    if config.pop("quantization_config", None):
+        config["model_type"] = config["model_type"].replace("deepseekv2", "deepseek_v3")
+        (target / "config.json").write_text(json.dumps(config, indent=4))
+
+
+def _add_for_mindie(
+    target: Path, config: dict[str, Any], tensors: Tensors, description: dict[str, str], kind: str
+) -> None:
+    """Smoothing wraps a norm and gives it a bias, here zero. Attention gets scales for int8."""
+    added = {}
+    for name, gain in tensors.items():
+        if name.endswith("layernorm.weight"):
+            norm = name.removesuffix(".weight")
+            added[f"{norm}.bias"] = torch.zeros_like(gain), "FLOAT"
+            added[f"{norm}.module.bias"] = torch.zeros_like(gain), kind
+            added[f"{norm}.module.weight"] = gain.clone(), kind
+        elif name.endswith("o_proj.weight"):
+            for part in (f"fa_{of}.{part}" for of in "qkv" for part in ("scale", "offset")):
+                added[name.replace("o_proj.weight", part)] = torch.ones(1, 1), "FAQuant"
+    for name, (tensor, type_) in added.items():
+        tensors[name], description[name] = tensor, type_
+    block = {"kv_quant_type": None, "fa_quant_type": "FAKQuant", "group_size": 0}
+    config = config | {"quantize": kind.lower(), "quantization_config": block}
+    if config["model_type"] == "deepseek_v3":
+        config["model_type"] = "deepseekv2"
+    (target / "config.json").write_text(json.dumps(config, indent=4))
 
 
 def _type_of(layer: str, kind: str, overrides: Mapping[str, str]) -> str:

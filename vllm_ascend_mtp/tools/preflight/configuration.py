@@ -44,7 +44,9 @@ def stage_model(model: Path, folder: Path) -> list[str]:
     notes, suffixes = [], {path.suffix for path in others}
     if ".py" not in suffixes:
         config.pop("auto_map", None)  # It names code that was not downloaded with the config.
-    if ".safetensors" not in suffixes and config.pop("quantization_config", None):
+    is_described = any(path.match("quant_model_description*.json") for path in others)
+    is_bare = ".safetensors" not in suffixes and not is_described
+    if is_bare and config.pop("quantization_config", None):
         notes.append(
             "The config's quantization_config is left out: this is the model's bf16 form, "
             "or its W8A8 form with --quantization ascend."
