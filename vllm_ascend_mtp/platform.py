@@ -9,9 +9,9 @@ import torch_npu
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.branching.config import configure_branching
-from vllm_ascend_mtp.config import migration, refusals
+from vllm_ascend_mtp.config import migration, refusals, variables
 from vllm_ascend_mtp.config.model_traits import is_sparse
-from vllm_ascend_mtp.config.settings import AREA_TILING, Settings
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.transfer.config import configure_transfer
 
@@ -33,7 +33,6 @@ class AscendPlatform(Platform):
     ray_device_key = "NPU"
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
-    additional_env_vars = [AREA_TILING]  # noqa: RUF012
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -84,6 +83,8 @@ class AscendPlatform(Platform):
         from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
 
         register_kernels(OVERRIDES)
+        # No other hook runs in a worker after Ray gives it its variables, and before it allocates.
+        variables.expand_segments()
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -112,7 +113,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm_ascend_mtp.compat import rebindings
+        from vllm_ascend_mtp.compat import modelslim, rebindings
         from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
         from vllm_ascend_mtp.worker.metrics import LedgerStatLogger
 
@@ -120,10 +121,12 @@ class AscendPlatform(Platform):
         rebindings.replace_prometheus_logger(LedgerStatLogger)
         rebindings.migrate_speculative_configs()
         rebindings.scale_16_bit_images()
+        modelslim.let_the_description_decide()
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         migration.migrate_environment()
+        variables.forward_to_ray()
         super().validate_environ(hard_fail)
 
     @classmethod
@@ -145,6 +148,8 @@ class AscendPlatform(Platform):
         compilation.mode = CompilationMode.NONE
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+            if vllm_config.model_config:
+                variables.check_capture()
         vllm_config.kernel_config.enable_jit_warmup = False
         configure_branching(vllm_config)
         configure_transfer(vllm_config)

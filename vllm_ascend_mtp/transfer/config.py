@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from vllm_ascend_mtp.config.refusals import refuse
@@ -28,6 +30,7 @@ def configure_transfer(config: VllmConfig) -> None:
     if transfer is None or transfer.kv_connector_module_path == f"{_PACKAGE}.connector":
         return
     _check_connector(config)
+    _check_numbers(config)
     _check_sizes(config)
     _deal_whole_blocks(config)
     _check_mooncake()
@@ -62,6 +65,18 @@ def _check_connector(config: VllmConfig) -> None:
                 f"kv_connector_extra_config has no setting {key!r}",
                 f"The settings are: {', '.join(_EXTRA_SETTINGS)}",
             )
+
+
+def _check_numbers(config: VllmConfig) -> None:
+    """vLLM would first use these after the weights have loaded."""
+    extra = config.kv_transfer_config.kv_connector_extra_config
+    if type(workers := extra.get("num_workers", 1)) is not int or workers < 1:
+        refuse(f"num_workers is {workers!r}", "Use a whole number, 1 or more")
+    if (lease := extra.get("kv_lease_duration")) is not None:
+        with suppress(TypeError, ValueError):
+            if 0 < float(lease) < math.inf:
+                return
+        refuse(f"kv_lease_duration is {lease!r}", "Use a positive number of seconds")
 
 
 def _check_sizes(config: VllmConfig) -> None:

@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_ascend_mtp.config.variables import outlast_retransmissions
 from vllm_ascend_mtp.transfer.mapping import Holding, Layout
 from vllm_ascend_mtp.transfer.messages import Identity
 
@@ -32,6 +33,7 @@ class TransferRank(MooncakeConnectorWorker):
     def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
         for name, value in _TCP_DEFAULTS.items():
             os.environ.setdefault(name, value)
+        outlast_retransmissions()
         listening = _wildcard_listeners()
         super().__init__(config, engine_id, caches)
         if _is_loopback(self.hostname):

@@ -1,0 +1,68 @@
+"""The variables of torch-npu and Mooncake that get a default, and those that forbid graphs.
+
+A worker sets its own defaults. Set by the launcher, they would hide what a user gave a Ray node.
+"""
+
+import os
+from functools import partial
+
+from vllm_ascend_mtp.config.refusals import refuse
+
+# torch-npu takes its allocator's options from either, and stops if both are set.
+_ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+# torch-npu refuses the last two beside expandable segments.
+_SEGMENT_OPTIONS = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
+_TRANSFER_TIMEOUT = "ASCEND_TRANSFER_TIMEOUT"
+# torch-npu refuses to capture under the first. The others wait for the device after each operator,
+# or at each free, which no capture may do.
+_AGAINST_CAPTURE = {
+    "TASK_QUEUE_ENABLE": "2",
+    "ASCEND_LAUNCH_BLOCKING": "1",
+    "PYTORCH_NO_NPU_MEMORY_CACHING": "1",
+}
+
+
+def expand_segments() -> None:
+    """Prompts of changing lengths fragment fixed segments. The first allocation reads this."""
+    name = next((name for name in _ALLOCATOR if name in os.environ), _ALLOCATOR[0])
+    options = _options(name)
+    if not any(option.startswith(_SEGMENT_OPTIONS) for option in options):
+        os.environ[name] = ",".join([*options, "expandable_segments:True"])
+
+
+def outlast_retransmissions() -> None:
+    """By default Mooncake's Ascend transport gives up while the network card is still retrying."""
+    if not os.environ.get(_TRANSFER_TIMEOUT):
+        attempt_ms = 0.004096 * 2 ** int(os.environ.get("HCCL_RDMA_TIMEOUT") or 20)
+        attempts = int(os.environ.get("HCCL_RDMA_RETRY_CNT") or 7)
+        os.environ[_TRANSFER_TIMEOUT] = str(int(attempt_ms * attempts) + 3000)
+
+
+def forward_to_ray() -> None:
+    """vLLM gives an engine that Ray starts only the variables that it knows."""
+    from vllm import envs
+
+    for name in (*_ALLOCATOR, _TRANSFER_TIMEOUT, *_AGAINST_CAPTURE):
+        if name in os.environ:
+            envs.environment_variables.setdefault(name, partial(os.getenv, name))
+
+
+def capture_obstacles() -> list[str]:
+    pinned = "pin_memory_expandable_segments:True"
+    return [
+        f"{name}={value}"
+        for name, value in _AGAINST_CAPTURE.items()
+        if os.environ.get(name, "").strip() == value
+    ] + [f"{pinned} in {name}" for name in _ALLOCATOR if pinned in _options(name)]
+
+
+def check_capture() -> None:
+    if obstacles := capture_obstacles():
+        refuse(
+            f"no graph can be captured with {' or '.join(obstacles)}",
+            "Remove that from the environment, or pass --enforce-eager",
+        )
+
+
+def _options(variable: str) -> list[str]:
+    return [each for each in os.environ.get(variable, "").replace(" ", "").split(",") if each]
