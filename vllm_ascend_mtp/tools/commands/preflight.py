@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a config.json, or a directory that holds one")
     add("--chip", required=True, type=str.upper, choices=CHIPS, help="the family of the NPUs")
-    add("--memory-gib", metavar="GIB", type=_amount, help="a rank's device memory (default: 64)")
+    add("--memory-gib", metavar="GIB", type=_amount, help="a rank's memory (default: about 61)")
     add(
         "--batch",
         metavar="N,...",

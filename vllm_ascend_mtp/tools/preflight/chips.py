@@ -9,6 +9,7 @@ GIB = 1 << 30
 class Chip:
     device_name: str
     memory_bytes: int
+    """What torch-npu reports as the total, in public logs. It is less than the nominal 64 GiB."""
     bytes_per_second: float
     half_flops: float
     """Operations a second in bf16. In int8 the chip does twice as many."""
@@ -16,6 +17,6 @@ class Chip:
 
 CHIPS = {
     # Sources disagree on an A2's bandwidth. An A3 die's is above them all, and so keeps a bound.
-    "A2": Chip("Ascend910B3", 64 * GIB, 1.6e12, 313e12),
-    "A3": Chip("Ascend910_9391", 64 * GIB, 1.6e12, 376e12),
+    "A2": Chip("Ascend910B3", 65_452_113_920, 1.6e12, 313e12),
+    "A3": Chip("Ascend910_9391", 65_787_658_240, 1.6e12, 376e12),
 }
