@@ -29,6 +29,14 @@ jobs:
         with:
           persist-credentials: false
 
+      - name: Install the CPU builds, or vLLM brings those for CUDA
+        if: vars.CPU_INDEX != ''
+        env:
+          CPU_INDEX: ${{ vars.CPU_INDEX }}
+        run: |
+          "$PYTHON" -m pip install --index-url "$CPU_INDEX" \
+            torch==2.14.0 torchvision==0.29.2 torchaudio==2.11.1 torchcodec
+
       - name: Install the plugin
         id: install
         run: |

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.server import ROOT, Server, mtp
+from vllm_ascend_mtp.config.environment import CPU_BUILDS
 
 UV = Path(sys.executable).with_name("uv")
 GIGABYTE = 10**9
@@ -35,6 +36,18 @@ def git_url(_):
     return f"vllm-ascend-mtp @ git+{ROOT.as_uri()}"
 
 
+def loaded_and_built_for_cuda(processes):
+    """The packages, torch aside, whose loaded libraries would not load beside a CPU build."""
+    files = {each.path for process in processes for each in process.memory_maps()}
+    return {
+        package
+        for file in files
+        if (package := file.partition("site-packages/")[2].partition("/")[0])
+        and package not in ("torch", "nvidia")
+        and b"libtorch_cuda.so\0" in Path(file).read_bytes()
+    }
+
+
 @pytest.mark.parametrize("source", [built_wheel, git_url])
 def test_the_main_job_runs_and_stops_cleanly(source, environment, demo_model, judge, tmp_path):
     uv(
@@ -54,5 +67,6 @@ def test_the_main_job_runs_and_stops_cleanly(source, environment, demo_model, ju
         assert ledger["decode_steps"] > ledger["eager_decode_steps"] == ledger["host_waits"] == 0
         assert "the NPU is simulated" in server.log
         assert sum(p.memory_full_info().pss for p in server.processes()) < 3 * GIGABYTE
+        assert loaded_and_built_for_cuda(server.processes()) == CPU_BUILDS.keys() - {"torch"}
         assert server.stop() == 0
         assert server.wait_until_gone() == []

@@ -1,10 +1,18 @@
 """Checks of what is installed beside the plugin. Each error says what to do."""
 
+import importlib
 import os
 from importlib import metadata
 
 REQUIRED_VERSIONS = {"vllm": "0.35.0", "torch": "2.14.0"}
 TORCH_NPU_VERSION = "2.14.0"
+# As vLLM requires them. It imports each, and the default build of each links CUDA's torch.
+CPU_BUILDS = {
+    "torch": "torch==2.14.0",
+    "torchvision": "torchvision==0.29.2",
+    "torchaudio": "torchaudio==2.11.1",
+    "torchcodec": "torchcodec",
+}
 
 
 def check_libraries() -> None:
@@ -25,11 +33,41 @@ def check_torch_npu() -> None:
     import torch
 
     if torch.version.cuda is not None:
-        raise RuntimeError(
-            "torch-npu aborts beside a CUDA build of torch. "
-            f"Install the CPU build of torch {REQUIRED_VERSIONS['torch']} in its place."
-        )
+        remedy = cpu_installation(*CPU_BUILDS)
+        raise RuntimeError(f"torch-npu aborts beside a CUDA build of torch. {remedy}")
     _require("torch-npu", TORCH_NPU_VERSION)
+    # vLLM asks for its platform before it imports these, and their own errors hide the cause.
+    errors = {name: error for name in ("torchvision", "torchaudio") if (error := load_error(name))}
+    if errors:
+        listed = "; ".join(f"{name}: {error}" for name, error in errors.items())
+        raise RuntimeError(
+            "vLLM's libraries do not load beside the CPU build of torch, as happens when they "
+            f"were built for CUDA ({listed}). {cpu_installation(*errors)}"
+        )
+
+
+def load_error(library: str) -> BaseException | None:
+    """None if it loads, or is not installed."""
+    try:
+        importlib.import_module(library)
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and error.name == library):
+            return error.__cause__ or error
+    return None
+
+
+def cpu_installation(*libraries: str) -> str:
+    """Unless it is forced, pip keeps a CUDA build of the same version."""
+    wanted = " ".join(CPU_BUILDS[name] for name in libraries)
+    return (
+        f"Install the CPU build: `pip install --force-reinstall --no-deps {wanted}`, "
+        "with the --index-url of PyTorch's CPU builds."
+    )
+
+
+def installation(name: str, version: str) -> str:
+    source = ", on Ascend with the --index-url of PyTorch's CPU builds" if name == "torch" else ""
+    return f"Run `pip install {name}=={version}`{source}."
 
 
 def _require(name: str, version: str) -> None:
@@ -38,7 +76,5 @@ def _require(name: str, version: str) -> None:
     except metadata.PackageNotFoundError:
         found = "none"
     if found.partition("+")[0].partition(".post")[0] != version:
-        raise RuntimeError(
-            f"{name} {version} is needed, but {found} is installed. "
-            f"Run `pip install {name}=={version}`."
-        )
+        remedy = installation(name, version)
+        raise RuntimeError(f"{name} {version} is needed, but {found} is installed. {remedy}")

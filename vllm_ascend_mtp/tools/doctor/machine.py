@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 import vllm_ascend_mtp
-from vllm_ascend_mtp.config import environment
+from vllm_ascend_mtp.config import environment, variables
 from vllm_ascend_mtp.tools.doctor.report import Result, summarise
 from vllm_ascend_mtp.worker import probe
 
@@ -33,9 +33,13 @@ def check_software() -> Iterator[Result]:
     else:
         yield _package("torch-npu", environment.TORCH_NPU_VERSION)
     yield activation
+    if activation.status == "ok" and (error := environment.load_error("torchcodec")):
+        detail = f"does not load, so vLLM decodes images with Pillow: {summarise(error)}"
+        yield Result("torchcodec", "warning", detail, environment.cpu_installation("torchcodec"))
 
 
 def check_device() -> Iterator[Result]:
+    variables.expand_segments()
     try:
         import torch_npu
     except Exception as error:
@@ -86,7 +90,7 @@ def _package(name: str, wanted: str) -> Result:
         found = "not installed"
     if re.match(rf"{re.escape(wanted)}($|\+|\.post)", found):
         return Result(name, "ok", found)
-    return Result(name, "failed", found, f"Run `pip install {name}=={wanted}`.")
+    return Result(name, "failed", found, environment.installation(name, wanted))
 
 
 def _chip() -> Result:
@@ -113,10 +117,7 @@ def _chip() -> Result:
 
 
 def _capture_settings() -> Result:
-    name, problem = "environment", "no graph can be captured"
-    if os.environ.get("TASK_QUEUE_ENABLE") == "2":
-        return Result(name, "failed", problem, "Set TASK_QUEUE_ENABLE to 1, or unset it.")
-    option = "pin_memory_expandable_segments:True"
-    if option in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""):
-        return Result(name, "failed", problem, f"Remove {option} from PYTORCH_NPU_ALLOC_CONF.")
-    return Result(name, "ok", "graphs can be captured")
+    if obstacles := variables.capture_obstacles():
+        remedy = f"Remove {' and '.join(obstacles)} from the environment."
+        return Result("environment", "failed", "no graph can be captured", remedy)
+    return Result("environment", "ok", "graphs can be captured")
