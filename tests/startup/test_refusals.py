@@ -94,6 +94,12 @@ def test_a_family_without_mtp_is_refused(demo_model, tmp_path):
         configure(model, **drafts())
 
 
+def test_gqa_takes_any_block_size_that_mla_does(demo_model, tmp_path):
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rope_scaling": None}
+    model = altered(demo_model, tmp_path, num_nextn_predict_layers=None, **llama)
+    assert configure(model, block_size=48).cache_config.block_size == 48
+
+
 def test_recurrent_layers_are_refused(tmp_path):
     MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has recurrent layers"):

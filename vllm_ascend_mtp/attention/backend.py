@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, MultipleOf
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend_mtp.attention.builder import PlanBuilder
+from vllm_ascend_mtp.config.limits import MAX_CACHE_ELEMENTS
 
 
 class AscendBackend(AttentionBackend):
@@ -29,3 +32,9 @@ class AscendBackend(AttentionBackend):
     @classmethod
     def supports_dcp(cls) -> bool:
         return True
+
+
+def most_cache_bytes(specs: Collection[AttentionSpec]) -> int:
+    """All layers' caches when the widest is as large as the operators can address."""
+    widest = max(s.block_size * s.state_content_size_bytes // s.dtype.itemsize for s in specs)
+    return MAX_CACHE_ELEMENTS // widest * sum(spec.page_size_bytes for spec in specs)

@@ -58,9 +58,9 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         super().bind_kv_cache(kv_cache)
-        # `[blocks, block size, 1, width]`. torchair would copy a cache to write through a view
-        # that was taken inside its graph.
-        self.entries = kv_cache.transpose(1, 2)
+        # Not a transpose: the prolog compares strides, even that of an axis of size 1. And made
+        # here, since torchair would copy a cache to write through a view taken inside its graph.
+        self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
 
     def get_attn_backend(self) -> type[LatentBackend]:
         return self.backend

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 import torch
 import torch_npu
@@ -20,10 +19,10 @@ from vllm_ascend_mtp.attention.fused import (
     each,
     merge,
 )
-from vllm_ascend_mtp.attention.paged import over_own
 from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows
+from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES
 
-_PACKED_HEAD_SIZE = 128
+_HEAD_SIZE_BESIDE_ROPE = 128
 
 Entries = tuple[torch.Tensor, torch.Tensor]
 """The two things that a layer caches for each token: K and V, or latent and rope."""
@@ -66,10 +65,11 @@ def reserve_workspace(queries: torch.Tensor, context_tokens: int, key_width: int
     """Let vLLM's memory profile, which runs no attention, see the most that a prefill holds.
 
     That is a chunk's keys before and after they are made contiguous, and four fp32 outputs:
-    the running one, the two that are merged, and the result.
+    the running one, the two that are merged, and the result. The operator adds its workspace.
     """
     tokens, heads, width = queries.shape
-    queries.new_empty(heads * (2 * context_tokens * key_width + 8 * tokens * width))
+    size = heads * (2 * context_tokens * key_width + 8 * tokens * width)
+    queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())
 
 
 def _gather(cache: Entries, chunk: ContextChunk) -> Entries:
@@ -93,8 +93,11 @@ def _attend(
     scale: float,
     mode: int,
 ) -> Partial:
-    if queries.query_rope is not None and queries.query.shape[-1] != _PACKED_HEAD_SIZE:
-        return _attend_one_by_one(queries, keys, query_ends, key_ends, scale, mode)
+    rope, key_rope = queries.query_rope, keys.key_rope
+    if rope is not None and key_rope is not None and keys.key.shape[-1] != _HEAD_SIZE_BESIDE_ROPE:
+        # GLM's heads go whole: with their rope they are as wide as their values.
+        queries = Queries(torch.cat([queries.query, rope], dim=-1))
+        keys = Keys(torch.cat([keys.key, key_rope], dim=-1), keys.value)
     keys = each(keys, torch.Tensor.contiguous)
     return Partial(
         *torch_npu.npu_fused_infer_attention_score_v2(
@@ -111,30 +114,3 @@ def _attend(
             return_softmax_lse=True,
         )
     )
-
-
-def _attend_one_by_one(
-    queries: Queries,
-    keys: Keys,
-    query_ends: list[int],
-    key_ends: list[int],
-    scale: float,
-    mode: int,
-) -> Partial:
-    """GLM's heads of 256, rope included, which the operator takes only in a padded layout."""
-    assert queries.query_rope is not None
-    assert keys.key_rope is not None
-    query = torch.cat([queries.query, queries.query_rope], dim=-1)[None]
-    key, value = torch.cat([keys.key, keys.key_rope], dim=-1)[None], keys.value.contiguous()[None]
-    parts = []
-    for asking, asked in zip(_spans(query_ends), _spans(key_ends), strict=True):
-        masking = {}
-        if mode == CAUSAL and asking.stop - asking.start > 1:
-            masking = {"sparse_mode": CAUSAL, "atten_mask": causal_mask(key.device)}
-        own = Keys(key[:, asked], value[:, asked])
-        parts.append(over_own(Queries(query[:, asking]), own, scale, **masking))
-    return Partial(*(torch.cat(pieces, dim=1)[0] for pieces in zip(*parts, strict=True)))
-
-
-def _spans(ends: list[int]) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *ends])]

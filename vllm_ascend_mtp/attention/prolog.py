@@ -94,8 +94,7 @@ class Prolog(torch.nn.Module):
             sin,
             cos,
             *cache,
-            # It cannot skip a token. Slot 0 is in the block that vLLM gives to no request.
-            cache_index=slots.clamp(min=0),
+            cache_index=slots,
             dequant_scale_x=None if row_scales is None else row_scales[:, None],
             dequant_scale_w_dq=self.query_down.scale,
             dequant_scale_w_uq_qr=self.query_up.scale,

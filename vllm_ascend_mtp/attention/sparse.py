@@ -14,7 +14,7 @@ from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Queries, pad_heads
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
 from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseRows
-from vllm_ascend_mtp.config.limits import MLA_SIZES
+from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
 
 _ABSORBED = 2
 
@@ -93,4 +93,4 @@ class SparseAttention:
         size = tokens * (3 * heads * entry + 4 * self._top_k + 3 * 64 * 128)
         if self._shard.size > 1:
             size += 2 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k * entry
-        queries.new_empty(size)
+        queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())

@@ -72,8 +72,9 @@ def _select(
     ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=table.device)
     found = indexer.best(queries, table, ends, lengths.clamp(min=1))[:, 0]
     absent = (found < 0) | (found >= lengths[:, None])
-    found, block_size = found.masked_fill(absent, 0).long(), indexer.cache.entries.shape[1]
-    slots = table.gather(1, found // block_size) * block_size + found % block_size
+    found, block_size = found.masked_fill(absent, 0), indexer.cache.entries.shape[1]
+    # All int32: masking an int64 tensor would go to the AI CPU.
+    slots = table.gather(1, (found // block_size).long()) * block_size + found % block_size
 
     keys = _entries(indexer.cache.entries, slots)[:, :, 0].float()
     scores = queries.weights[:, None].float() @ (queries.query.float() @ keys.mT).relu()
@@ -81,7 +82,7 @@ def _select(
     all_scores = dcp.all_gather(scores[:, 0].masked_fill(absent, -torch.inf), dim=1)
     winners = all_scores.topk(indexer.top_k).indices
     won = torch.zeros_like(all_scores).scatter(1, winners, 1.0).chunk(dcp.world_size, dim=1)
-    return slots.masked_fill(absent | (won[dcp.rank_in_group] == 0), NO_ENTRY).int()
+    return slots.masked_fill(absent | (won[dcp.rank_in_group] == 0), NO_ENTRY)
 
 
 def _entries(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

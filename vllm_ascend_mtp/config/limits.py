@@ -2,7 +2,11 @@
 
 MAX_DRAFT_TOKENS = 15
 GQA_HEAD_SIZE = 128
-GQA_BLOCK_SIZES = (128, 256, 384, 512)
+BLOCK_SIZES = range(16, 1025, 16)
+# CANN 9.1.0's gather computes its offsets in int32.
+MAX_CACHE_ELEMENTS = 2**31 - 1
+# Fused attention needs up to 132 MB, and its binding gives a graph twice that.
+ATTENTION_WORKSPACE_BYTES = 256 << 20
 MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 # `qk_nope_head_dim` and `v_head_dim`: DeepSeek's, and GLM's.
 MLA_HEAD_SIZES = (128, 128), (192, 256)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from safetensors import SafetensorError, safe_open
 
 from vllm_ascend_mtp.config.limits import (
-    GQA_BLOCK_SIZES,
+    BLOCK_SIZES,
     GQA_HEAD_SIZE,
     INDEXER_LIMITS,
     MAX_DRAFT_TOKENS,
@@ -169,14 +169,10 @@ def _check_latent_sizes(model: ModelConfig) -> None:
 
 
 def _check_block_size(config: VllmConfig) -> None:
-    size = config.cache_config.block_size
-    if config.model_config.use_mla:
-        legal, rule = size % 16 == 0 and size <= 1024, "a multiple of 16, up to 1024"
-    else:
-        legal, rule = size in GQA_BLOCK_SIZES, f"one of {GQA_BLOCK_SIZES}"
-    if not legal:
+    if (size := config.cache_config.block_size) not in BLOCK_SIZES:
         refuse(
-            f"the attention operator needs a block size that is {rule}, not {size}",
+            f"the attention operator needs a block size that is a multiple of 16, up to 1024, "
+            f"not {size}",
             "Remove --block-size to get 128",
         )
 

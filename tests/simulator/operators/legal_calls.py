@@ -55,9 +55,9 @@ _LATENT_WRITE = {
 }
 _ROWS_AND_CACHES = {
     "key": zeros(3, 2, 8),
-    "value": zeros(3, 2, 4),
+    "value": zeros(3, 2, 16),
     "key_cache": zeros(2, 16, 2, 8),
-    "value_cache": zeros(2, 16, 2, 4),
+    "value_cache": zeros(2, 16, 2, 16),
 }
 
 _SPARSE_PAGING = {

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tests.simulator.operators.legal_calls import MLA_DECODE, PREFILL, TEMPLATE
+from tests.simulator.operators.legal_calls import GQA_DECODE, MLA_DECODE, PREFILL, TEMPLATE
 from tests.simulator.operators.support import (
     FIA,
     assert_rounds_to,
@@ -151,11 +151,12 @@ def test_latent_cache_serves_as_key_and_value():
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
-    ("layout", "cache"), [("BSND", "BSH"), ("BSND_NBSD", "BSH"), ("BNSD",) * 2]
+    ("layout", "cache", "block_size"),
+    [("BSND", "BSH", 128), ("BSND", "BSH", 48), ("BNSD", "BNSD", 128)],
 )
-def test_gqa_decode_applies_its_mask(layout, cache, dim, queries):
+def test_gqa_decode_applies_its_mask(layout, cache, block_size, dim, queries):
     batch = Batch([queries] * 2, [130, 9], 6, 2, dim)
-    batch.check_masked(batch.arguments(layout, 128, cache), width=256)
+    batch.check_masked(batch.arguments(layout, block_size, cache), width=256)
 
 
 @pytest.mark.parametrize("layout", ["TND", "NTD", "NTD_TND"])
@@ -197,16 +198,36 @@ def test_one_integer_mask_serves_all_requests(shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "poison"), [("value", torch.inf), ("value", torch.nan), ("key_rope", torch.nan)]
+    ("latent", "name", "poison", "hidden", "outcome"),
+    [
+        (True, "value", torch.nan, True, "zeros"),
+        (True, "value", torch.inf, True, "zeros"),
+        (True, "key_rope", torch.nan, True, "unharmed"),
+        (True, "key", torch.nan, False, "NaN"),
+        (False, "value", torch.nan, True, "NaN"),
+        (False, "value", torch.inf, True, "NaN"),
+        (False, "key", torch.nan, True, "unharmed"),
+        (False, "key", torch.nan, False, "NaN"),
+    ],
 )
-def test_poison_in_a_hidden_slot_reaches_the_output(name, poison):
-    batch = absorbed([2, 2], [10, 10])
-    batch.kv[name][0][9] = poison
+def test_what_poison_in_one_slot_does(latent, name, poison, hidden, outcome):
+    batch = absorbed([2, 2], [10, 10]) if latent else Batch([2, 2], [10, 10], 4, 2, 128)
     mask = zeros(2, 1, 2, 16, dtype=torch.bool)
-    mask[..., 9] = True
+    mask[..., 9] = hidden
+    wanted, _ = run(FIA, **batch.arguments("BSND", 16), atten_mask=mask)
+    if outcome != "unharmed":
+        wanted[0] = 0 if outcome == "zeros" else torch.nan
+    batch.kv[name][0][9] = poison
     out, _ = run(FIA, **batch.arguments("BSND", 16), atten_mask=mask)
-    assert out[0].isnan().all()
-    assert out[1].isfinite().all()
+    torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rope", [False, True])
+def test_only_the_plain_packed_kernel_lets_a_hidden_key_through(rope):
+    batch = Batch([3], [3], 2, 2, 128, rope=rope)
+    batch.kv["key"][0][2] = torch.nan
+    out, _ = run(FIA, **batch.arguments("TND"), sparse_mode=3, atten_mask=TEMPLATE)
+    assert out.isnan().all(-1).all(-1).tolist() == [not rope, not rope, True]
 
 
 def test_rows_that_see_nothing():
@@ -259,3 +280,32 @@ def test_out_form_rules(change, message):
     arguments = MLA_DECODE | {"out": [zeros(2, 3, 4, 512), zeros(1)]} | change
     with pytest.raises(ContractError, match=re.escape(message)):
         operator(FIA).out(**moved(arguments, "npu"))
+
+
+def peak_of(work):
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    work()
+    return torch.npu.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [
+        (MLA_DECODE, 130_908_160),
+        (GQA_DECODE | {"query": zeros(2, 3, 2, 128), "num_query_heads": 2}, 131_596_288),
+    ],
+)
+def test_the_workspace_query_gives_twice_what_the_tiling_asks(arguments, needed):
+    arguments = moved(arguments | {"num_key_value_heads": 1}, "npu")
+    query = operator(f"_{FIA}_get_max_workspace")
+    assert query(**arguments).nbytes == 2 * needed
+    assert peak_of(lambda: query(**arguments)) == 2 * needed
+
+
+@pytest.mark.parametrize(("arguments", "megabytes"), [(MLA_DECODE, 48), (PREFILL, 92)])
+def test_an_eager_call_takes_a_workspace_and_gives_it_back(arguments, megabytes):
+    arguments = moved(arguments, "npu")
+    before = torch.npu.memory_allocated()
+    assert peak_of(lambda: operator(FIA)(**arguments)) // 10**6 == megabytes
+    assert torch.npu.memory_allocated() == before

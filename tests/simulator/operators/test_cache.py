@@ -7,11 +7,14 @@ from tests.simulator.operators.legal_calls import LEGAL
 from tests.simulator.operators.support import (
     assert_rounds_to,
     int32,
+    moved,
+    operator,
     rand,
     run,
     run_in_place,
     zeros,
 )
+from vllm_ascend_mtp.simulator.rules import ContractError
 
 LATENT_WRITES = ["npu_kv_rmsnorm_rope_cache", "npu_kv_rmsnorm_rope_cache_v2"]
 
@@ -71,17 +74,29 @@ def test_scatter(dtype):
 
 @pytest.mark.parametrize(("lengths", "cumulative"), [([20, 0, 3], False), ([0, 20, 20, 23], True)])
 def test_gather(lengths, cumulative):
-    caches = {"key_cache": rand(4, 16, 2, 8), "value_cache": rand(4, 16, 2, 4)}
+    caches = {"key_cache": rand(4, 16, 2, 8), "value_cache": rand(4, 16, 2, 16)}
     after = run_in_place(
         "npu_gather_pa_kv_cache",
         **caches,
         block_tables=int32([[99, 3, 0], [99, 99, 99], [2, 99, 99]]),
         seq_lens=int32(lengths),
         key=zeros(23, 2, 8),
-        value=zeros(23, 2, 4),
+        value=zeros(23, 2, 16),
         seq_offset=int32([16, 0, 0]),
         is_seq_lens_cumsum=cumulative,
     )
     for name in ("key", "value"):
         cache = caches[f"{name}_cache"]
         assert torch.equal(after[name], torch.cat((cache[3], cache[0, :4], cache[2, :3])))
+
+
+def test_gather_cannot_address_a_cache_past_int32():
+    def gather(blocks):
+        arguments = moved(LEGAL["npu_gather_pa_kv_cache"], "meta")
+        for name in ("key_cache", "value_cache"):
+            arguments[name] = arguments[name].new_empty(blocks, *arguments[name].shape[1:])
+        operator("npu_gather_pa_kv_cache")(**arguments)
+
+    gather(2**22)
+    with pytest.raises(ContractError, match="at most 2\\^31 elements"):
+        gather(2**22 + 1)

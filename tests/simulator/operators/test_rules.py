@@ -50,6 +50,7 @@ RULES = {
         ({"x": zeros(2, 4, 3, 128)}, "x must have shape [*, *, *, 64]"),
         ({"x": zeros(2, 4, 3, 64, dtype=FP32)}, "x must have dtype"),
         ({"x": strided(2, 4, 3, 64)}, "x must be contiguous"),
+        ({"x": zeros(2, 0, 3, 64)}, "x must not be empty"),
         ({"cos": zeros(2, 4, 3, 64)}, "cos must have shape"),
         ({"cos": zeros(2, 1, 2, 64)}, "the S axis of cos"),
         ({"sin": strided(2, 1, 3, 64)}, "sin must be contiguous"),
@@ -80,6 +81,11 @@ RULES = {
     "npu_scatter_pa_kv_cache": [
         ({"cache_mode": "PA_NZ"}, "cache_mode='PA_NZ' is not simulated"),
         ({"key": strided(3, 2, 8)}, "key must be contiguous"),
+        ({"key": zeros(3, 2, 8, dtype=FP32)}, "key must have dtype"),
+        (
+            {"key": zeros(33, 2, 8), "value": zeros(33, 2, 16), "slot_mapping": int32([-1] * 33)},
+            "must not outnumber the 32 slots, got 33",
+        ),
         ({"value": zeros(3, 1, 4)}, "value must have shape"),
         ({"key_cache": zeros(2, 16, 16)}, "key_cache must have shape"),
         ({"value_cache": zeros(2, 16, 2, 4, dtype=FP16)}, "value_cache must have dtype"),
@@ -88,6 +94,7 @@ RULES = {
         ({"slot_mapping": int32([4, -1, 4])}, "must not repeat a slot, got 4"),
     ],
     "npu_gather_pa_kv_cache": [
+        ({"value": zeros(3, 2, 4), "value_cache": zeros(2, 16, 2, 4)}, "multiple of 32 bytes"),
         ({"seq_lens": torch.tensor([1, 2])}, "seq_lens must have dtype"),
         ({"seq_lens": int32([1, 1])}, "must add up to 3 rows, got 2"),
         ({"seq_lens": int32([-1, 4])}, "length must be in 0..3, got -1"),
@@ -101,6 +108,7 @@ RULES = {
     ],
     "npu_attention_update": [
         ({"update_type": 2}, "update_type must be one of"),
+        ({"local_out": [zeros(0, 8)] * 2}, "local_out must not be empty"),
         ({"lse": [zeros(3, dtype=FP32)] * 17}, "parts must be in 1..16"),
         ({"lse": [zeros(3, dtype=FP32)]}, "equally long"),
         ({"lse": [zeros(3)] * 2}, "lse must have dtype"),

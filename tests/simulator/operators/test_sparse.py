@@ -62,16 +62,39 @@ def test_a_wrong_selection_is_refused(listed, options, message):
         attend(listed, **options)
 
 
+def test_nan_spoils_only_the_rows_that_list_it():
+    latents = zeros(1, 16, 1, 512) + 1
+    latents[0, 1] = torch.nan
+    latents = moved(latents, "npu")
+    arguments = {
+        "query": zeros(2, 4, 512),
+        "query_rope": zeros(2, 4, 64),
+        "key_rope": zeros(1, 16, 1, 64),
+        "sparse_indices": int32([[[0, -1]], [[0, 1]]]),
+        "block_table": int32([[0]]),
+        "actual_seq_lengths_query": int32([2]),
+        "actual_seq_lengths_kv": int32([2]),
+    }
+    options = {"layout_query": "TND", "layout_kv": "PA_BSND", "attention_mode": 2}
+    out = operator("npu_sparse_flash_attention")(
+        key=latents, value=latents, scale_value=1.0, **moved(arguments, "npu"), **options
+    )[0].cpu()
+    assert (out[0] == 1).all()
+    assert out[1].isnan().all()
+
+
 def to_nz(weight):
     torch.npu.config.allow_internal_format = True
     return operator("npu_format_cast")(weight, NZ)
 
 
-def prolog(hidden=1024, slot=31, tile=to_nz):
+def prolog(hidden=1024, slot=31, tile=to_nz, transposed=False):
     shapes = (hidden, 1536), (1536, 192), (hidden, 576)
     down, up, entry = (tile(zeros(*shape).to("npu")) for shape in shapes)
     shapes = (1, hidden), (1, 128, 512), (1536,), (512,), (1, 64), (2, 16, 1, 512), (2, 16, 1, 64)
     x, key_up, *gains, angle, latents, ropes = (zeros(*shape).to("npu") for shape in shapes)
+    if transposed:
+        ropes = ropes.view(2, 1, 16, 64).transpose(1, 2)
     index = torch.tensor([slot]).to("npu")
     return operator("npu_mla_prolog_v3")(
         x, down, up, key_up, entry, *gains, angle, angle, latents, ropes, cache_index=index
@@ -80,9 +103,14 @@ def prolog(hidden=1024, slot=31, tile=to_nz):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"hidden": 256}, "He"), ({"slot": -1}, "cache_index"), ({"tile": torch.clone}, "NZ format")],
+    [
+        ({"hidden": 256}, "He"),
+        ({"slot": 32}, "cache_index"),
+        ({"tile": torch.clone}, "NZ format"),
+        ({"transposed": True}, "kr_cache must have dense strides"),
+    ],
 )
-def test_the_prolog_takes_only_its_sizes_real_slots_and_tiled_weights(change, message):
+def test_the_prolog_takes_only_its_sizes_strides_slots_and_tiled_weights(change, message):
     assert prolog()[0].shape == (1, 1, 512)
     with pytest.raises(ContractError, match=message):
         prolog(**change)

@@ -1,7 +1,6 @@
 """Fused infer attention v2: the plain call, its `.out` form and the workspace query."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.simulator.operators import workspace as workspaces
 from vllm_ascend_mtp.simulator.operators.attention_contract import (
     CAUSAL_FROM_BOTTOM_RIGHT,
     CAUSAL_MASK_SIZE,
@@ -18,7 +18,7 @@ from vllm_ascend_mtp.simulator.operators.attention_contract import (
 from vllm_ascend_mtp.simulator.operators.cache import blocks_in_use
 from vllm_ascend_mtp.simulator.operators.contract import FP32, Contract, align, undefined
 from vllm_ascend_mtp.simulator.operators.merge import log_sum_exp
-from vllm_ascend_mtp.simulator.operators.registry import operator, page
+from vllm_ascend_mtp.simulator.operators.registry import operator
 
 _NAME = "npu_fused_infer_attention_score_v2"
 _ARGUMENTS = (
@@ -70,7 +70,7 @@ def attention_out(
     if call.return_softmax_lse:
         check.tensor("out[1]", lse, FP32, call.lse_shape, contiguous=True)
     if workspace is not None:
-        needed, given = _workspace_bytes(call), workspace.numel() * workspace.element_size()
+        needed, given = workspaces.most_bytes(call), workspace.numel() * workspace.element_size()
         check.require(
             given >= needed, "workspace must hold {} bytes, got {}", needed, given, source=_BINDING
         )
@@ -81,17 +81,13 @@ def attention_out(
 
 @operator(
     f"_{_NAME}_get_max_workspace({_ARGUMENTS}) -> Tensor",
-    source=page(_NAME),
+    source=_BINDING,
     forwards_to=AttentionCall,
 )
 def get_max_workspace(check: Contract, **arguments: Any) -> Tensor:
+    """The binding takes the count of bytes for one of elements, and so gives twice the need."""
     call = AttentionCall(check, **arguments)
-    return undefined(call.query, (_workspace_bytes(call),), torch.uint8)
-
-
-def _workspace_bytes(call: AttentionCall) -> int:
-    """One fp32 output. CANN's size is not published; like it, this one holds for any lengths."""
-    return 4 * math.prod(call.output_shape)
+    return call.query.new_empty(workspaces.most_bytes(call))
 
 
 class _Keys(NamedTuple):
@@ -111,7 +107,7 @@ def _attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     out_rows = undefined(query, (*query.shape[:2], call.value_dim))
     lse_rows = undefined(query, query.shape[:2])
     group = call.heads // call.kv_heads
-    full_biases = _full_biases(call)
+    full_masks = _full_masks(call)
 
     requests = zip(_query_starts(call), call.query_lengths, _read_keys(call), strict=False)
     for request, (start, queries, keys) in enumerate(requests):
@@ -122,25 +118,48 @@ def _attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
         for first in range(0, queries, _QUERY_TILE):
             stop = min(first + _QUERY_TILE, queries)
             rows = slice((start + first) * group, (start + stop) * group)
-            seen, bias = keys, None
+            seen, hidden = keys, None
             if call.causal:
-                seen, bias = _causal_tile(call, keys, queries, first, stop)
-            elif full_biases is not None:
-                bias = full_biases[request, first:stop, :, : keys.key.shape[1]]
+                seen, hidden = _causal_tile(call, keys, queries, first, stop)
+            elif full_masks is not None:
+                hidden = full_masks[request, first:stop, :, : keys.key.shape[1]]
             scores = torch.bmm(query[:, rows], seen.key.mT)
             if rope is not None and seen.rope is not None:
                 scores.baddbmm_(rope[:, rows], seen.rope.mT)
-            if bias is not None:
-                # Added, not selected: NaN or Inf in a hidden slot must reach the output.
-                scores.view(call.kv_heads, stop - first, group, -1).add_(bias)
+            if hidden is not None:
+                _hide(call, scores.view(call.kv_heads, stop - first, group, -1), hidden)
             weights = scores.softmax(-1)
-            out_rows[:, rows] = torch.bmm(weights, seen.value)
+            out_rows[:, rows] = _weigh(call, weights, seen.value)
             if call.return_softmax_lse:
                 lse_rows[:, rows] = log_sum_exp(scores, weights, -1)
 
     _store_rows(call, out_rows, out, call.output_layout)
     if call.return_softmax_lse:
         _store_rows(call, lse_rows, lse, "TND" if call.packed else "BNSD")
+
+
+def _hide(call: AttentionCall, scores: Tensor, hidden: Tensor) -> None:
+    """A row that sees nothing comes out NaN here. CANN gives it an average that it never promises.
+
+    The plain packed kernel adds its mask, so that a hidden NaN stays
+    (block_epilogue_online_softmax.hpp). The others replace the score (vector_common.h).
+    """
+    if call.split_fuse:
+        scores.add_(torch.where(hidden, -torch.inf, 0.0))
+    else:
+        scores.masked_fill_(hidden, -torch.inf)
+
+
+def _weigh(call: AttentionCall, weights: Tensor, values: Tensor) -> Tensor:
+    """A hidden value is still multiplied by its weight of zero, so NaN or Inf there gives NaN.
+
+    Absorbed MLA then zeroes each such channel, and only afterwards divides by the sum of the
+    weights (fia_block_vec_nonquant_mla.h). So a hidden NaN gives zeros, and a visible one NaN.
+    """
+    out = torch.bmm(weights, values)
+    if call.absorbed:
+        out.nan_to_num_(0, 0, 0).masked_fill_(weights[..., :1].isnan(), torch.nan)
+    return out
 
 
 def _as_bsnd(tensor: Tensor, layout: str, heads: int) -> Tensor:
@@ -221,29 +240,26 @@ def _reader(source: Tensor, longest: int) -> Callable[[list[int], int, int], Ten
     return read
 
 
-def _full_biases(call: AttentionCall) -> Tensor | None:
-    """The caller's full mask as `[B, Sq, 1, keys]`, -inf where hidden and 0 elsewhere."""
+def _full_masks(call: AttentionCall) -> Tensor | None:
+    """The caller's full mask as `[B, Sq, 1, keys]`."""
     if call.atten_mask is None or call.causal:
         return None
     hidden = call.atten_mask[..., : max(call.kv_lengths, default=0)].bool()
-    biases = torch.where(hidden, -torch.inf, 0.0).float()
-    return biases.view(len(hidden), hidden.shape[-2], 1, hidden.shape[-1]).expand(
-        call.batch, -1, -1, -1
-    )
+    return hidden.flatten(0, -3).unsqueeze(2).expand(call.batch, -1, -1, -1)
 
 
 def _causal_tile(
     call: AttentionCall, keys: _Keys, queries: int, first: int, stop: int
 ) -> tuple[_Keys, Tensor]:
-    """The keys that queries `first..stop - 1` need, and their `[queries, 1, keys]` bias."""
+    """The keys that queries `first..stop - 1` need, and their `[queries, 1, keys]` mask."""
     length = keys.key.shape[1]
     diagonal = length - queries if call.sparse_mode == CAUSAL_FROM_BOTTOM_RIGHT else 0
     if stop < queries and 0 < diagonal + stop < length:
         length = diagonal + stop
         rope = None if keys.rope is None else keys.rope[:, :length]
         keys = _Keys(keys.key[:, :length], keys.value[:, :length], rope)
-    bias = keys.key.new_full((stop - first, length), -torch.inf).triu_(diagonal + first + 1)
-    return keys, bias.unsqueeze(1)
+    hidden = keys.key.new_ones((stop - first, length), dtype=torch.bool)
+    return keys, hidden.triu_(diagonal + first + 1).unsqueeze(1)
 
 
 @functools.cache

@@ -15,12 +15,16 @@ CAUSAL_FROM_TOP_LEFT = 2
 CAUSAL_FROM_BOTTOM_RIGHT = 3
 
 _TILING_CHECKS = "CANN ops-transformer, attention/fused_infer_attention_score/op_host"
+_COMMON_CHECKER = f"{_TILING_CHECKS}/checkers/common_checker.cpp"
+_PAGING_CHECKER = f"{_TILING_CHECKS}/checkers/paged_attention_checker.cpp"
+_LENGTH_CHECKER = f"{_TILING_CHECKS}/checkers/actual_seq_len_checker.cpp"
+_ROUTING = f"{_TILING_CHECKS}/arch22/fused_infer_attention_score_tiling_v3.cpp"
 _MAX_ABSORBED_QUERIES = 16
 _MASK_DTYPES = (torch.bool, torch.int8, torch.uint8)
 _COMMON_LAYOUTS = ("BSH", "BSND", "BNSD", "TND")
 _ABSORBED_LAYOUTS = (*_COMMON_LAYOUTS, "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD")
 _UNABSORBED_LAYOUTS = (*_COMMON_LAYOUTS, "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND", "NTD_TND")
-_PLAIN_LAYOUTS = (*_COMMON_LAYOUTS, "NTD", "BNSD_BSND", "NTD_TND", *_ABSORBED_LAYOUTS[4:7])
+_PLAIN_LAYOUTS = (*_COMMON_LAYOUTS, "NTD", "BNSD_BSND", "NTD_TND")
 
 
 @dataclass
@@ -65,6 +69,12 @@ class AttentionCall:
         return _shape(self.output_layout, self.query_sizes, self.value_dim)
 
     @property
+    def split_fuse(self) -> bool:
+        """Whether `CheckSpecConditions` sends the call to the kernel for plain packed attention."""
+        plain = not self.has_rope and self.head_dim == self.value_dim
+        return plain and self.input_layout == "TND" and self.key.dim() == 3
+
+    @property
     def lse_shape(self) -> tuple[int, ...]:
         if not self.return_softmax_lse:
             return (0,)
@@ -104,7 +114,13 @@ class AttentionCall:
             "query_rope and key_rope must be given together",
         )
         if self.query_rope is None:
-            check.one_of("input_layout without rope", self.input_layout, _PLAIN_LAYOUTS)
+            check.require(
+                self.input_layout in _PLAIN_LAYOUTS,
+                "input_layout without rope must be one of {}, got {!r}",
+                _PLAIN_LAYOUTS,
+                self.input_layout,
+                source=_COMMON_CHECKER,
+            )
         else:
             check.one_of("the head size with rope", self.head_dim, (128, LATENT_DIM))
             layouts = _ABSORBED_LAYOUTS if self.absorbed else _UNABSORBED_LAYOUTS
@@ -114,9 +130,6 @@ class AttentionCall:
             check.tensor("query_rope", self.query_rope, (self.query.dtype,), shape, contiguous=True)
         if self.input_layout == "BNSD_BSND":
             check.require(not self.single_query, "BNSD_BSND needs more than one query token")
-        if self.output_layout == "NBSD":
-            # The page also rules out S = 1, which vllm-ascend runs on hardware.
-            check.between("S for an NBSD output", self.query_sizes["S"], 1, 16)
 
     def _check_keys(self) -> None:
         check = self.check
@@ -150,10 +163,17 @@ class AttentionCall:
             check.between("query heads per key head", self.heads // self.kv_heads, 1, 64)
         if self.has_rope or not self.packed:
             check.require(dims[0] == dims[1], "key and value must share a head size, got {}", dims)
+        elif self.split_fuse and self.block_table is None:
+            check.require(
+                self.head_dim <= 256,
+                "the head size of a packed call must be at most 256, got {}",
+                self.head_dim,
+                source=_ROUTING,
+            )
         else:
             legal = [(128, 128), (192, 128)]
             if self.heads == self.kv_heads and self.input_layout == "TND":
-                legal += [(64, 64)] if self.block_table is not None else [(64, 64), (192, 192)]
+                legal.append((64, 64))
             check.one_of("the (key, value) head sizes of this packed call", dims, legal)
         if self.packed and not self.absorbed and (self.has_rope or dims == (192, 128)):
             check.require(
@@ -226,7 +246,7 @@ class AttentionCall:
             name,
             tokens,
             totals[-1],
-            source=_TILING_CHECKS,
+            source=_LENGTH_CHECKER,
         )
         return lengths
 
@@ -262,14 +282,18 @@ class AttentionCall:
             self.key_sizes["S"],
             size,
         )
-        if self.has_rope or self.packed or self.single_query:
-            check.require(
-                16 <= size <= 1024 and size % 16 == 0,
-                "block_size must be a multiple of 16 up to 1024, got {}",
-                size,
-            )
-        else:
-            check.one_of("block_size with several query tokens", size, (128, 256, 384, 512))
+        step, most = 16, 1024
+        if not (self.has_rope or self.packed or self.head_dim in (64, 128)):
+            # The source takes up to 1024 for several query tokens, and the page only 512.
+            step, most = 16 if self.single_query else 128, 512
+        check.require(
+            size in range(step, most + 1, step),
+            "block_size must be a multiple of {} up to {}, got {}",
+            step,
+            most,
+            size,
+            source=_PAGING_CHECKER,
+        )
         if self.key_layout == "BSH":
             check.between("the width of a 3-D cache", self.key.shape[2], 1, 65535)
         else:

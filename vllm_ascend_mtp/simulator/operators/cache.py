@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator.operators.contract import (
-    FLOAT,
     HALF,
     INT32,
     INT64,
@@ -22,6 +21,13 @@ from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_
 LATENT_DIM = 512
 NO_SLOT = -1
 
+_SCATTER_TILING = (
+    "CANN ops-transformer, attention/scatter_pa_kv_cache/op_host/scatter_pa_kv_cache_tiling.cpp"
+)
+_GATHER_KERNEL = (
+    "CANN ops-transformer 9.1.0, attention/gather_pa_kv_cache/op_kernel/gather_pa_kv_cache_nd.h"
+)
+
 _LATENT_WRITE_OPTIONS = (
     "Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None,"
     " Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm',"
@@ -29,7 +35,7 @@ _LATENT_WRITE_OPTIONS = (
 )
 
 
-def _write_slots(check: Contract, name: str, slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
+def write_slots(check: Contract, name: str, slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
     """For each (cache, rows), store row i in the flat slot `slots[i]`."""
     blocks, block_size = writes[0][0].shape[:2]
     values = slots.tolist()
@@ -112,7 +118,7 @@ def kv_rmsnorm_rope_cache_v2(
     latent_in, rope_in = kv.float().split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
     latent.copy_(normalize(latent_in, gamma, epsilon)[0])
     rope.copy_(deinterleave_and_rotate(rope_in, cos, sin))
-    _write_slots(check, "index", index, (k_cache, rope), (ckv_cache, latent))
+    write_slots(check, "index", index, (k_cache, rope), (ckv_cache, latent))
     if is_output_kv:
         return rope, latent
     return undefined(kv, rope_shape), undefined(kv, latent_shape)
@@ -133,7 +139,8 @@ def kv_rmsnorm_rope_cache(check: Contract, **arguments: Any) -> tuple[Tensor, ..
 def _check_rows_and_caches(
     check: Contract, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor
 ) -> None:
-    check.tensor("key", key, FLOAT, (None, None, None), contiguous=True)
+    # Neither operator has a kernel for fp32 on A2 and A3.
+    check.tensor("key", key, HALF, (None, None, None), contiguous=True)
     dtype = (key.dtype,)
     check.tensor("value", value, dtype, (*key.shape[:2], None), contiguous=True)
     check.tensor("key_cache", key_cache, dtype, (None, None, *key.shape[1:]), contiguous=True)
@@ -158,9 +165,17 @@ def scatter_pa_kv_cache(
     check.simulated("cache_mode", cache_mode, ("Norm", None))
     _check_rows_and_caches(check, key, value, key_cache, value_cache)
     check.tensor("slot_mapping", slot_mapping, INT32 + INT64, key.shape[:1], contiguous=True)
+    slots = key_cache.shape[0] * key_cache.shape[1]
+    check.require(
+        key.shape[0] <= slots,
+        "the tokens, skipped ones too, must not outnumber the {} slots, got {}",
+        slots,
+        key.shape[0],
+        source=_SCATTER_TILING,
+    )
     if not check.shapes_only:
-        # The page forbids -1, but CANN's kernel (attention/scatter_pa_kv_cache) skips it.
-        _write_slots(check, "slot_mapping", slot_mapping, (key_cache, key), (value_cache, value))
+        # The page forbids -1, but CANN's kernel (scatter_pa_kv_cache_normal.h) skips it.
+        write_slots(check, "slot_mapping", slot_mapping, (key_cache, key), (value_cache, value))
 
 
 @operator(
@@ -181,7 +196,22 @@ def gather_pa_kv_cache(
     is_seq_lens_cumsum: bool,
 ) -> None:
     _check_rows_and_caches(check, key, value, key_cache, value_cache)
-    check.tensor("block_tables", block_tables, INT32, (None, None), contiguous=True)
+    for cache in (key_cache, value_cache):
+        # The kernel copies whole runs of 32 bytes, from offsets that it computes in int32.
+        row_bytes = cache.shape[2] * cache.shape[3] * cache.element_size()
+        check.require(
+            row_bytes % 32 == 0,
+            "a token must take a multiple of 32 bytes, got {}",
+            row_bytes,
+            source=_GATHER_KERNEL,
+        )
+        check.require(
+            cache.numel() <= 2**31,
+            "a cache must have at most 2^31 elements, got {}",
+            cache.numel(),
+            source=_GATHER_KERNEL,
+        )
+    check.tensor("block_tables", block_tables, INT32, (None, None), contiguous=True, nonempty=True)
     requests = block_tables.shape[0]
     check.tensor("seq_lens", seq_lens, INT32, (requests + is_seq_lens_cumsum,), contiguous=True)
     if seq_offset is not None:

@@ -22,7 +22,8 @@ def attention_update(
         len(local_out),
     )
     first = local_out[0]
-    check.tensor("local_out", first, FLOAT, (None, None))
+    # decode_update_tiling.cpp divides by the number of rows.
+    check.tensor("local_out", first, FLOAT, (None, None), nonempty=True)
     rows, width = first.shape
     check.require(
         8 <= width <= 512 and width % 8 == 0,

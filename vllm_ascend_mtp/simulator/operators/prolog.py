@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
+from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM, write_slots
 from vllm_ascend_mtp.simulator.operators.contract import FP32, INT64, Contract
 from vllm_ascend_mtp.simulator.operators.formats import require_nd, require_nz
 from vllm_ascend_mtp.simulator.operators.matmul import int8_product
@@ -14,6 +14,7 @@ from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_
 
 _BF16 = (torch.bfloat16,)
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
+_TILING = "CANN ops-transformer after 9.1.0, attention/mla_prolog/op_host/mla_prolog_tiling.cpp"
 
 
 @operator(
@@ -86,6 +87,15 @@ def mla_prolog_v3(
     check.tensor("kv_cache", kv_cache, _BF16, (None, None, 1, LATENT_DIM), contiguous=True)
     blocks, block_size = kv_cache.shape[:2]
     check.tensor("kr_cache", kr_cache, _BF16, (blocks, block_size, 1, ROPE_DIM), contiguous=True)
+    for name, cache in (("kv_cache", kv_cache), ("kr_cache", kr_cache)):
+        width = cache.shape[-1]
+        check.require(
+            cache.stride()[1:] == (width, width, 1),
+            "{} must have dense strides, on its axis of size 1 too, got {}",
+            name,
+            cache.stride(),
+            source=_TILING,
+        )
     check.one_of("the block size", block_size, range(16, 1025, 16))
     if cache_index is None:
         raise check.error("a paged cache needs cache_index")
@@ -99,13 +109,12 @@ def mla_prolog_v3(
     if check.shapes_only:
         return results
 
-    check.indices("cache_index", cache_index.tolist(), 0, blocks * block_size - 1)
     entry = _project(token_x, dequant_scale_x, weight_dkv_kr, dequant_scale_w_dkv_kr)
-    for cache, rows in (
-        (kv_cache, normalize(entry[:, :LATENT_DIM], rmsnorm_gamma_ckv, rmsnorm_epsilon_ckv)[0]),
-        (kr_cache, deinterleave_and_rotate(entry[:, LATENT_DIM:], rope_cos, rope_sin)),
-    ):
-        cache.view(blocks * block_size, -1).index_put_((cache_index,), rows.bfloat16())
+    latents = normalize(entry[:, :LATENT_DIM], rmsnorm_gamma_ckv, rmsnorm_epsilon_ckv)[0]
+    ropes = deinterleave_and_rotate(entry[:, LATENT_DIM:], rope_cos, rope_sin)
+    # The page forbids -1, but CANN's kernel (service_scatter_cache.h) skips it.
+    writes = (kv_cache, latents.bfloat16()), (kr_cache, ropes.bfloat16())
+    write_slots(check, "cache_index", cache_index, *writes)
 
     latent = _project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
     latent, scales = normalize(latent, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0].bfloat16(), None

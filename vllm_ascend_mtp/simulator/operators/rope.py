@@ -38,7 +38,8 @@ def deinterleave_and_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @operator("npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 def interleave_rope(check: Contract, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    check.tensor("x", x, HALF, (None, None, None, ROPE_DIM), contiguous=True)
+    # interleave_rope_tiling.cpp refuses an empty axis.
+    check.tensor("x", x, HALF, (None, None, None, ROPE_DIM), contiguous=True, nonempty=True)
     check.tensor("cos", cos, (x.dtype,), (x.shape[0], 1, None, ROPE_DIM), contiguous=True)
     check.one_of("the S axis of cos", cos.shape[2], (x.shape[2], 1))
     check.tensor("sin", sin, (x.dtype,), cos.shape, contiguous=True)

@@ -25,6 +25,7 @@ def scatter_nd_update_(check: Contract, input: Tensor, indices: Tensor, updates:
     if check.shapes_only:
         return input
     coordinates = indices.reshape(-1, depth).long()
+    # The fast kernel writes wherever an index points (CANN ops-nn, scatter_nd_update_hp.h).
     for size, column in zip(input.shape, coordinates.T.tolist(), strict=False):
         check.indices("indices", column, 0, size - 1)
     input.index_put_(coordinates.unbind(1), updates.reshape(len(coordinates), *row_shape))

@@ -188,7 +188,9 @@ def sparse_flash_attention(
         scores = query[rows.span].float() @ latents.T
         scores += query_rope[rows.span].float() @ _read(key_rope, slots).T
         scores.mul_(scale_value).masked_fill_(~seen.index_select(1, read)[:, None], -torch.inf)
-        attended = scores.softmax(-1) @ latents
+        # The kernel copies in a row's own entries alone, so NaN in another row's does not reach it
+        # (sparse_flash_attention_service_vector_mla.h). In one of its own it spoils the scores.
+        attended = scores.softmax(-1) @ latents.nan_to_num_(0, 0, 0)
         attended.masked_fill_(~seen.any(1)[:, None, None], torch.nan)
         out[rows.span] = attended.masked_fill_(rows.reach[:, None] <= 0, 0)
     return results

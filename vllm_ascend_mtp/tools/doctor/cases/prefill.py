@@ -11,6 +11,7 @@ from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
 from vllm_ascend_mtp.tools.doctor.cases.formulas import attend, joined
 
 _HEADS, _SCALE = 4, 0.2
+_WIDE = "256-wide MLA"
 _QUERIES, _CONTEXTS = [150, 17], [130, 600]
 # What the plugin gives a shard that a query sees nothing of.
 _EMPTY_LSE = -1e30
@@ -18,11 +19,16 @@ _EMPTY_LSE = -1e30
 
 def _prefill(model: str, causal: bool) -> Case:
     counts = _QUERIES if causal else _CONTEXTS
-    kv_heads = _HEADS if model == "MLA" else 2
+    kv_heads = 2 if model == "GQA" else _HEADS
+    size = 256 if model == _WIDE else 128
 
     def inputs(_: int) -> Inputs:
         queries, keys = (sum(_QUERIES), _HEADS), (sum(counts), kv_heads)
-        tensors = {"query": half(*queries, 128), "key": half(*keys, 128), "value": half(*keys, 128)}
+        tensors = {
+            "query": half(*queries, size),
+            "key": half(*keys, size),
+            "value": half(*keys, size),
+        }
         if model == "MLA":
             tensors |= {"query_rope": half(*queries, 64), "key_rope": half(*keys, 64)}
         return tensors | ({"atten_mask": causal_mask(torch.device("cpu"))} if causal else {})
@@ -75,7 +81,7 @@ def _merge(width: int) -> Case:
 
 
 CASES = [
-    *(_prefill(model, causal) for model in ("MLA", "GQA") for causal in (True, False)),
+    *(_prefill(model, causal) for model in ("MLA", _WIDE, "GQA") for causal in (True, False)),
     _merge(128),
     _merge(512),
 ]

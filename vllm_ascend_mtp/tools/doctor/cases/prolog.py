@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.attention.prolog import Prolog
+from vllm_ascend_mtp.attention.shard import NO_SLOT
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, Weights, half
 from vllm_ascend_mtp.tools.doctor.cases.formulas import angles, rms_norm, rotate_interleaved
 from vllm_ascend_mtp.tools.doctor.cases.quantized import int8_matrix
@@ -39,7 +40,7 @@ def _prolog(name: str, int8_layers: int) -> Case:
             "x": half(_TOKENS, _HIDDEN),
             "prolog": Weights(weights, prepare),
             "key_up": half(_HEADS, _NOPE, 512),
-            "slots": torch.randperm(256)[:_TOKENS],
+            "slots": torch.randperm(256)[:_TOKENS].index_fill(0, torch.tensor(1), NO_SLOT),
             "latents": half(2, 128, 1, 512),
             "ropes": half(2, 128, 1, 64),
             **angles(_TOKENS, 1, 64),
@@ -55,8 +56,9 @@ def _prolog(name: str, int8_layers: int) -> Case:
         latent, entry, rope = (x @ down.float().T * down_scale).split([_RANK, 512, 64], -1)
         latent, turn = rms_norm(latent, torch.ones(1)), (more["cos"], more["sin"])
         by_head = (latent @ up.float().T * up_scale).unflatten(1, (_HEADS, -1))
-        more["latents"].flatten(0, 1)[slots] = rms_norm(entry, torch.ones(1))[:, None]
-        more["ropes"].flatten(0, 1)[slots] = rotate_interleaved(rope[:, None], *turn)
+        kept = slots != NO_SLOT
+        more["latents"].flatten(0, 1)[slots[kept]] = rms_norm(entry, torch.ones(1))[kept, None]
+        more["ropes"].flatten(0, 1)[slots[kept]] = rotate_interleaved(rope[:, None], *turn)[kept]
         query = torch.einsum("thd,hdl->thl", by_head[..., :_NOPE], key_up)
         query_rope = rotate_interleaved(by_head[..., _NOPE:], *turn)
         return query, query_rope, latent, more["latents"], more["ropes"]

@@ -1,18 +1,18 @@
 """The indexer, attention over its choice, and the forms that GLM's heads and DCP need."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_ascend_mtp.attention.fused import CAUSAL, FULL_MASK, Keys, Queries, causal_mask
+from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries
 from vllm_ascend_mtp.attention.paged import over_own
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
 from vllm_ascend_mtp.tools.doctor.cases.formulas import attend, joined
 
 _WIDTH, _HEADS, _TOP_K, _BLOCK_SIZE, _SCALE = 4, 4, 32, 128, 0.1
+_COPIES, _WINNERS = 2048, 1100
 # The second request has fewer keys than the top k.
 _LENGTHS = 600, 9
 _TOKENS, _BLOCKS = _WIDTH * len(_LENGTHS), 5 * len(_LENGTHS)
@@ -119,38 +119,26 @@ def _write_inputs(_: int) -> Inputs:
     }
 
 
-def _unpaged(name: str, shapes: Mapping[str, tuple[int, ...]], seen: Tensor, mode: int) -> Case:
-    """One request, whose queries see `seen` keys."""
-
-    def inputs(_: int) -> Inputs:
-        tensors = {part: half(1, *shape) for part, shape in shapes.items()}
-        if mode == CAUSAL:
-            return tensors | {"mask": causal_mask(torch.device("cpu"))}
-        hidden = torch.arange(shapes["key"][0]) >= seen[None, None, :, None]
-        return tensors | ({"mask": hidden} if hidden.any() else {})
-
-    def run(query: Tensor, key: Tensor, **more: Any) -> Outputs:
-        keys = Keys(key, more.get("value", key), more.get("key_rope"))
-        masking = {"sparse_mode": mode, "atten_mask": more.get("mask")}
-        return over_own(Queries(query, more.get("query_rope")), keys, _SCALE, **masking)
-
-    def reference(query: Tensor, key: Tensor, **more: Any) -> Outputs:
-        parts = joined(query, more.get("query_rope")), joined(key, more.get("key_rope"))
-        results = attend(parts[0][0], parts[1][0], more.get("value", key)[0], seen, _SCALE)
-        return tuple(part[None] for part in results)
-
-    if "key_rope" in shapes:
-        return Case(name, inputs, run, reference)
-    return Case(name, inputs, run, reference, graphs=())
+def _copies_inputs(_: int) -> Inputs:
+    return {
+        "query": half(1, 1, 8, 512),
+        "query_rope": half(1, 1, 8, 64),
+        "latents": half(1, _COPIES, 1, 512),
+        "ropes": half(1, _COPIES, 1, 64),
+        "hidden": torch.arange(_COPIES).view(1, 1, 1, -1) >= _WINNERS,
+    }
 
 
-_WIDE = dict.fromkeys(("query", "key", "value"), (150, _HEADS, 256))
-_COPIES = {
-    "query": (1, 8, 512),
-    "query_rope": (1, 8, 64),
-    "key": (2048, 1, 512),
-    "key_rope": (2048, 1, 64),
-}
+def _attend_to_copies(query: Tensor, latents: Tensor, **more: Tensor) -> Outputs:
+    queries, keys = Queries(query, more["query_rope"]), Keys(latents, latents, more["ropes"])
+    return over_own(queries, keys, _SCALE, sparse_mode=FULL_MASK, atten_mask=more["hidden"])
+
+
+def _expect_from_copies(query: Tensor, latents: Tensor, **more: Tensor) -> Outputs:
+    queries, keys = joined(query, more["query_rope"]), joined(latents, more["ropes"])
+    results = attend(queries[0], keys[0], latents[0], torch.tensor([_WINNERS]), _SCALE)
+    return tuple(part[None] for part in results)
+
 
 CASES = [
     Case("sparse MLA, indexer", _indexer_inputs, _index, _expect_index),
@@ -161,7 +149,5 @@ CASES = [
         lambda cache, places, keys: torch_npu.npu_scatter_nd_update_(cache, places, keys),
         lambda cache, places, keys: cache.index_put_(places.unbind(1), keys),
     ),
-    _unpaged("sparse MLA, masked copies, DCP", _COPIES, torch.tensor([1100]), FULL_MASK),
-    _unpaged("prefill with heads of 256, own tokens", _WIDE, torch.arange(1, 151), CAUSAL),
-    _unpaged("prefill with heads of 256, context", _WIDE, torch.full((150,), 150), FULL_MASK),
+    Case("sparse MLA, masked copies, DCP", _copies_inputs, _attend_to_copies, _expect_from_copies),
 ]
