@@ -24,6 +24,7 @@ constexpr c10::DispatchKeySet kDeviceKeys(c10::DispatchKey::PrivateUse1);
 // Never destroyed: tensors are still being freed while the process exits.
 auto& memory_mutex = *new std::recursive_mutex;
 auto* const device_stats = new c10::CachingDeviceAllocator::DeviceStats[kMaxDevices];
+auto* const held_outside = new int64_t[kMaxDevices]();
 auto& pools = *new std::map<std::pair<c10::MempoolId_t, int>, std::weak_ptr<Pool>>;
 thread_local std::shared_ptr<Pool> capture_pool;
 
@@ -31,11 +32,10 @@ size_t rounded(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranu
 
 size_t free_bytes(c10::DeviceIndex device) {
   const int64_t reserved = device_stats[device].reserved_bytes[kAll].current;
-  return std::max<int64_t>(machine.memory_bytes - reserved, 0);
+  return std::max<int64_t>(machine.memory_bytes - reserved - held_outside[device], 0);
 }
 
-void reserve(c10::DeviceIndex device, size_t bytes) {
-  std::lock_guard lock(memory_mutex);
+void require_free(c10::DeviceIndex device, size_t bytes) {
   // On shapes alone the run goes on, so that its peak can tell how much is missing.
   if (bytes > free_bytes(device) && !machine.shapes_only) {
     ++device_stats[device].num_ooms;
@@ -44,6 +44,11 @@ void reserve(c10::DeviceIndex device, size_t bytes) {
                      " free of ", machine.memory_bytes,
                      ". VLLM_ASCEND_MTP_SIM_MEMORY_MB sets the simulated size.");
   }
+}
+
+void reserve(c10::DeviceIndex device, size_t bytes) {
+  std::lock_guard lock(memory_mutex);
+  require_free(device, bytes);
   device_stats[device].reserved_bytes[kAll].increase(bytes);
 }
 
@@ -245,6 +250,13 @@ std::shared_ptr<Pool> find_pool(c10::MempoolId_t id, c10::DeviceIndex device) {
 }
 
 void allocate_from(std::shared_ptr<Pool> pool) { capture_pool = std::move(pool); }
+
+int64_t hold_outside_allocator(int device, int64_t bytes) {
+  const auto index = index_of({kNPU, static_cast<c10::DeviceIndex>(device)});
+  std::lock_guard lock(memory_mutex);
+  if (bytes > 0) require_free(index, bytes);
+  return held_outside[index] += bytes;
+}
 
 c10::DeviceAllocator* device_allocator() {
   static auto* allocator = new Allocator;

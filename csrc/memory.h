@@ -18,6 +18,10 @@ std::shared_ptr<Pool> find_pool(c10::MempoolId_t id, c10::DeviceIndex device);
 // Sends this thread's allocations to `pool`; null sends them back to the device.
 void allocate_from(std::shared_ptr<Pool> pool);
 
+// Takes memory as HCCL does: from the device, unseen by the allocator's figures. Negative `bytes`
+// give it back. Returns all that the device holds so.
+int64_t hold_outside_allocator(int device, int64_t bytes);
+
 c10::DeviceAllocator* device_allocator();
 void require_device_dtype(c10::ScalarType dtype);
 at::Tensor allocate_like(const at::Tensor& prototype, c10::DeviceIndex device);

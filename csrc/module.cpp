@@ -8,6 +8,7 @@
 #include "events.h"
 #include "graphs.h"
 #include "machine.h"
+#include "memory.h"
 #include "observer.h"
 
 namespace py = pybind11;
@@ -56,6 +57,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return py::reinterpret_steal<py::object>(result);
   });
   module.def("device_count", device_count);
+  module.def("hold_outside_allocator", hold_outside_allocator);
   module.def("inside_launch", inside_launch);
   module.def("counts", [] {
     return std::map<std::string, int64_t>{

@@ -7,6 +7,7 @@ UNCHECKED = {
     ("torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace", "shapes"): (
         "only CANN knows the size"
     ),
+    ("torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options", "arguments"): "it is compiled",
     ("torch_npu._C._weak_ref_tensor", "arguments"): "it is compiled too",
     ("torch_npu.npu_format_cast", "shapes"): "the wheel has no shape function for it",
     ("torch_npu.npu_gather_pa_kv_cache", "shapes"): "the wheel has no shape function for it",

@@ -110,6 +110,7 @@ def main(rank, directory):
     simulator.install()
     torch.npu.set_device(rank)
     store = dist.FileStore(str(directory / "store"), RANKS)
+    os.environ["HCCL_BUFFSIZE"] = "1"  # A dozen groups of the default size would fill the device.
     dist.init_process_group("hccl", store=store, rank=rank, world_size=RANKS)
     report = {}
 

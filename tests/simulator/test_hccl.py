@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from vllm_ascend_mtp.simulator.hccl import find_communicator
+from vllm_ascend_mtp.simulator.hccl import ProcessGroupHCCL, find_communicator, held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 
 
@@ -64,6 +65,12 @@ def test_collectives_give_the_right_values(reports, mode, rank):
 )
 def test_a_disagreement_is_an_error_that_names_both_sides(reports, scenario, error):
     assert re.search(error, reports[0][scenario])
+
+
+def group_with(**hccl_config):
+    options = ProcessGroupHCCL.Options()
+    options.hccl_config = hccl_config
+    return dist.new_group(backend="hccl", pg_options=options)
 
 
 @pytest.fixture
@@ -134,3 +141,42 @@ class TestOneRank:
         assert (communicator.rank, communicator.size) == (0, 1)
         with pytest.raises(ContractError, match="no live communicator"):
             find_communicator("hccl_none")
+
+    @pytest.mark.parametrize(
+        ("environment", "config", "megabytes"),
+        [(None, {}, 400), ("30", {}, 60), ("30", {"hccl_buffer_size": 7}, 14)],
+    )
+    def test_a_group_in_use_holds_two_buffers_outside_the_allocator(
+        self, monkeypatch, environment, config, megabytes
+    ):
+        if environment:
+            monkeypatch.setenv("HCCL_BUFFSIZE", environment)
+        x = torch.ones(2, device="npu")
+        gc.collect()
+        free, reserved, held = (
+            torch.npu.mem_get_info()[0],
+            torch.npu.memory_reserved(),
+            held_bytes(),
+        )
+        group = group_with(**config)
+        assert torch.npu.mem_get_info()[0] == free
+        dist.all_reduce(x[:1], group=group)
+        dist.all_reduce(x, group=group)
+        assert free - torch.npu.mem_get_info()[0] == held_bytes() - held == megabytes << 20
+        assert torch.npu.memory_reserved() == reserved
+        dist.destroy_process_group(group)
+        assert torch.npu.mem_get_info()[0] == free
+
+    @pytest.mark.parametrize(
+        ("config", "error", "message"),
+        [
+            ({"hccl_buffer_size": 1 << 20}, torch.OutOfMemoryError, "out of memory"),
+            ({"hccl_buffer_size": 0}, ContractError, "must be 1 or more"),
+            ({"hccl_buffer_size": "8"}, ContractError, "must be 1 or more"),
+            ({"buffer_size": 8}, ContractError, "not simulated"),
+        ],
+    )
+    def test_a_bad_buffer_fails_the_first_collective(self, config, error, message):
+        group = group_with(**config)
+        with pytest.raises(error, match=message):
+            dist.all_reduce(torch.ones(2, device="npu"), group=group)

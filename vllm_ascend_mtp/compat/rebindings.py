@@ -12,6 +12,7 @@ from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 from vllm_ascend_mtp.config.migration import migrate_speculation
 from vllm_ascend_mtp.config.refusals import refuse_missing_mtp_layer
 from vllm_ascend_mtp.vision.depth import convert_at_any_depth
@@ -70,6 +71,7 @@ def scale_16_bit_images() -> None:
 
 
 def apply() -> None:
+    size_hccl_buffers()
     for name, replacement in REBINDINGS.items():
         owner_name, _, attribute = name.rpartition(".")
         owner = pkgutil.resolve_name(owner_name)

@@ -1,59 +1,106 @@
-"""How tokens reach experts on other ranks."""
+"""How tokens reach experts on other ranks: when they can be dispatched, and in what buffer."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.distributed import get_ep_group
-from vllm.utils.math_utils import round_up
+from vllm.utils.math_utils import cdiv, round_up
 
-_MEGABYTE = 1 << 20
-_DEFAULT_HCCL_BUFFER_MB = 200
+from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
-@dataclass(frozen=True)
-class MoeShape:
-    ranks: int
-    experts: int
-    top_k: int
-    hidden: int
+MEGABYTE = 1 << 20
+DEFAULT_BUFFER_MB = 200
 
 
 def is_a3(chip: str) -> bool:
     return chip.startswith("Ascend910_93")
 
 
-def can_dispatch(chip: str, shape: MoeShape, tokens: int) -> bool:
-    """Whether the fused dispatch and combine operators take `tokens` on each rank.
+@dataclass(frozen=True)
+class Dispatch:
+    """The limits of the fused dispatch and combine operators. They are the same on all ranks."""
 
-    Otherwise every rank gathers all tokens. The answer is the same on all ranks.
-    """
-    ranks, hidden = shape.ranks, shape.hidden
-    local, uneven = divmod(shape.experts, ranks)
-    if uneven or shape.experts > 1024 or shape.top_k > 16:
-        return False
-    if is_a3(chip):
-        legal = 2 <= ranks <= 768 and tokens <= 512 and 1024 <= hidden <= 8192
-        sent = round_up(round_up(2 * hidden, 32) + 64, 512)
-        returned = round_up(2 * hidden, 512)
-        buffer = 2 * tokens * (local * ranks * sent + (shape.top_k + 1) * returned)
-    else:
-        legal = 2 <= ranks <= 8 or ranks in (16, 32, 64, 128, 256)
-        legal = legal and tokens <= 256 and hidden <= 7168 and hidden % 32 == 0
-        buffer = 2 * (tokens * ranks * min(local, shape.top_k) * 2 * hidden + 2 * _MEGABYTE)
-    return (
-        legal
-        and buffer <= int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_HCCL_BUFFER_MB)) * _MEGABYTE
-    )
+    chip: str
+    ranks: int
+    experts: int
+    top_k: int
+    hidden: int
+    graph_tokens: int
+    """A rank's share of the largest graph."""
+
+    @classmethod
+    def of(cls, config: VllmConfig, chip: str) -> Dispatch | None:
+        """None unless every rank has its own experts and its own tokens."""
+        model, parallel = config.model_config, config.parallel_config
+        ranks, shares = parallel.world_size_across_dp, parallel.tensor_parallel_size
+        tokens_differ = ranks > 1 and (shares == 1 or parallel.use_sequence_parallel_moe)
+        if not (parallel.enable_expert_parallel and tokens_differ):
+            return None
+        sizes = model.get_num_experts(), model.get_num_experts_per_tok(), model.get_hidden_size()
+        return cls(chip, ranks, *sizes, cdiv(largest_graph_tokens(config), shares))
+
+    @property
+    def algorithm(self) -> str:
+        """On A2 it is always named, or the environment would choose one that we did not size."""
+        if is_a3(self.chip):
+            return ""
+        links = os.environ.get("HCCL_INTRA_PCIE_ENABLE"), os.environ.get("HCCL_INTRA_ROCE_ENABLE")
+        layered = links == ("1", "0") and self.ranks in (16, 32, 64) and self.experts <= 512
+        return "hierarchy" if layered else "fullmesh"
+
+    def buffer_mb(self, tokens: int) -> int:
+        local, row = self.experts // self.ranks, 2 * self.hidden
+        if is_a3(self.chip):
+            sent = local * self.ranks * round_up(round_up(row, 32) + 64, 512)
+            size = 2 * tokens * (sent + (self.top_k + 1) * round_up(row, 512)) + 1024 * self.ranks
+        elif self.algorithm == "hierarchy":
+            per_expert = round_up(tokens * (row + 16 * round_up(self.top_k, 8)), 512)
+            size = (self.experts + self.ranks // 4) * per_expert + 8 * MEGABYTE
+        else:
+            size = 2 * tokens * self.ranks * min(local, self.top_k) * row + 4 * MEGABYTE
+        return cdiv(size, MEGABYTE)
+
+    def operator_limit(self) -> tuple[int, str]:
+        """The most tokens a rank, whatever the buffer, and the reason."""
+        if is_a3(self.chip):
+            tokens, ranks, widths = 512, self.ranks <= 768, range(1024, 8193)
+        elif self.algorithm == "hierarchy":
+            tokens, ranks, widths = 512, True, range(32, 10241, 32)
+        else:
+            ranks = self.ranks <= 8 or self.ranks in (16, 32, 64, 128, 256)
+            tokens, widths = 256, range(32, 7169, 32)
+        if not ranks or self.experts % self.ranks or self.experts > 1024 or self.top_k > 16:
+            choice = f"{self.top_k} of {self.experts} experts on {self.ranks} ranks"
+            return 0, f"this chip does not dispatch to {choice}"
+        if self.hidden not in widths:
+            return 0, f"this chip does not dispatch a hidden size of {self.hidden}"
+        return tokens, f"this chip dispatches at most {tokens}"
+
+    def limit(self) -> tuple[int, str]:
+        """The most tokens a rank in the buffer that there is, and the reason."""
+        most, reason = self.operator_limit()
+        given = int(os.environ.get("HCCL_BUFFSIZE", DEFAULT_BUFFER_MB))
+        fitting = sum(self.buffer_mb(tokens) <= given for tokens in range(1, most + 1))
+        if fitting < most:
+            needed = self.buffer_mb(min(self.graph_tokens, most))
+            reason = f"HCCL_BUFFSIZE is {given}, and the largest graph needs {needed}"
+        return fitting, reason
 
 
 @cache
 def dispatch_group_name() -> str:
-    """Dispatch and combine need a communicator that no other collective uses."""
+    """Dispatch and combine need a communicator that no other collective uses.
+
+    It takes no options, because on A2 only HCCL_BUFFSIZE may size its buffer.
+    """
     experts = get_ep_group()
     group: Any = torch.distributed.new_group(experts.ranks, backend="hccl")
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(experts.rank_in_group)

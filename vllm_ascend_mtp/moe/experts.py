@@ -19,7 +19,7 @@ _INT4_GROUP = 256
 
 
 def can_fuse_swiglu(width: int) -> bool:
-    return width % 64 == 0 and width <= 10496 and Form.SWIGLU_TO_INT8 not in withdrawn
+    return width % 64 == 0 and width <= 5248 and Form.SWIGLU_TO_INT8 not in withdrawn
 
 
 def swiglu_to_int8(

@@ -1,14 +1,22 @@
-"""Which experts each token goes to, and with what weight."""
+"""Which experts each token goes to, and how its rows get there and back on one rank."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch_npu
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from vllm_ascend_mtp.config.refusals import refuse_model
+from vllm_ascend_mtp.moe.experts import COUNTS
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 _NORM_TYPES = {"softmax": 0, "sigmoid": 1}
+_BY_TOKEN_WITH_GAPS = 3
+"""Mode 2 has the same order, but adds stale memory for the row -1 of another rank's expert."""
+_WIDEST_ROW = 9728
 
 
 def check_routing(experts: RoutedExperts) -> None:
@@ -18,6 +26,8 @@ def check_routing(experts: RoutedExperts) -> None:
         refuse_model("sigmoid routing weights that are not renormalised")
     if experts.global_num_experts <= 2 * _groups(experts)[1]:
         refuse_model("fewer than 3 experts in a routing group")
+    if experts.moe_config.hidden_dim > _WIDEST_ROW:
+        refuse_model(f"experts with a hidden size above {_WIDEST_ROW}")
 
 
 def route(experts: RoutedExperts, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,7 +35,8 @@ def route(experts: RoutedExperts, logits: torch.Tensor) -> tuple[torch.Tensor, t
     bias = experts.e_score_correction_bias
     kept_groups, groups = _groups(experts)
     weights, ids, _ = torch_npu.npu_moe_gating_top_k(
-        logits.float(),
+        # For NaN the operator may name an expert that does not exist. The token itself stays NaN.
+        logits.float().nan_to_num(0.0, 0.0, 0.0),
         experts.top_k,
         bias=None if bias is None else bias.float(),
         k_group=kept_groups,
@@ -38,6 +49,31 @@ def route(experts: RoutedExperts, logits: torch.Tensor) -> tuple[torch.Tensor, t
     if experts.scoring_func == "softmax" and experts.renormalize:
         weights = weights * (experts.routed_scaling_factor / weights.sum(dim=-1, keepdim=True))
     return weights, ids
+
+
+def sort_by_expert(
+    tokens: torch.Tensor, ids: torch.Tensor, experts: int, local: list[int], to_int8: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For the experts in `[first, end)`: rows, each choice's row or -1, counts and scales."""
+    return torch_npu.npu_moe_init_routing_v2(
+        tokens.contiguous(),
+        ids,
+        active_num=ids.numel(),
+        expert_num=experts,
+        expert_tokens_num_type=COUNTS,
+        expert_tokens_num_flag=True,
+        quant_mode=1 if to_int8 else -1,
+        active_expert_range=local,
+    )
+
+
+def sum_by_token(
+    rows: torch.Tensor, row_of_choice: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    weights = weights.to(rows.dtype)
+    return torch_npu.npu_moe_finalize_routing(
+        rows[None], None, None, None, weights, row_of_choice, None, _BY_TOKEN_WITH_GAPS
+    )
 
 
 def _groups(experts: RoutedExperts) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The weights of quantized experts. `layers/experts.py` runs them."""
+"""The weights of quantized experts. `moe/experts.py` runs them."""
 
 from __future__ import annotations
 

@@ -22,7 +22,8 @@ def to_nd(weight: torch.Tensor) -> torch.Tensor:
 def lay_out(weight: torch.nn.Parameter, tiled: bool) -> None:
     """From `[..., out, in]` to `[..., in, out]`, never holding more than one extra copy."""
     weight.data = weight.data.mT.contiguous()
-    if tiled:
+    # The grouped product takes only whole tiles, and the plain one no axis of size 1.
+    if tiled and weight.shape[-2] % 16 == 0 and weight.shape[-1] * weight.element_size() % 32 == 0:
         weight.data = to_nz(weight.data)
 
 

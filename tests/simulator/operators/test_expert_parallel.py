@@ -1,6 +1,8 @@
 """MoE dispatch and combine: two real ranks on loopback, and the limits of each chip."""
 
+import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -113,6 +115,9 @@ def check_refusals(group):
     ]:
         assert_refused(COMBINE, returning | change, message)
 
+    with mock.patch.dict(os.environ, HCCL_BUFFSIZE="300"):
+        assert_refused(DISPATCH, legal, "the group's buffer must be HCCL_BUFFSIZE")
+
     uneven = legal | {name: legal[name][: 1 + rank] for name in ("x", "expert_ids")}
     with pytest.raises(ContractError, match="same collectives in the same order"):
         operator(DISPATCH)(**moved(uneven, "npu"))
@@ -186,6 +191,7 @@ def use_chip(monkeypatch):
         (A2, sized(comm_alg="hierarchy"), "ep_world_size for hierarchy"),
         (A2, sized(**HIERARCHY) | {"expert_scales": None}, "needs expert_scales"),
         (A2, sized(**HIERARCHY, x_active_mask=torch.ones(2).bool()), "takes no x_active_mask"),
+        (A2, sized(**HIERARCHY, moe_expert_num=528), "moe_expert_num must be in 1..512"),
         (A3, sized(hidden=256), "hidden size on A3 must be in 1024..8192"),
         (A3, sized(tokens=513), "tokens per rank must be in 1..512"),
         (A3, sized(ep_world_size=1), "ep_world_size on A3"),
@@ -224,7 +230,7 @@ def test_combine_rule(use_chip, chip, change, message):
     [
         (A2, sized(tokens=256, hidden=4096), 20),
         (A2, sized(**HIERARCHY, hidden=8192), 10),
-        (A3, sized(tokens=256), 43),
+        (A3, sized(tokens=256), 44),
     ],
 )
 def test_hccl_buffer_must_cover_the_exchange(use_chip, monkeypatch, chip, arguments, megabytes):
@@ -240,4 +246,6 @@ def test_environment_selects_the_hierarchy_algorithm(use_chip, monkeypatch):
     use_chip(A2)
     monkeypatch.setenv("HCCL_INTRA_PCIE_ENABLE", "1")
     monkeypatch.setenv("HCCL_INTRA_ROCE_ENABLE", "0")
-    assert_refused(DISPATCH, sized(), "ep_world_size for hierarchy")
+    assert_refused(DISPATCH, sized(ep_world_size=16), "the hierarchy algorithm needs expert_scales")
+    for fullmesh in (sized(ep_world_size=8), sized(ep_world_size=16, comm_alg="fullmesh")):
+        assert len(operator(DISPATCH)(**moved(fullmesh, "meta"))) == 7

@@ -38,10 +38,10 @@ def test_gating(sigmoid, top_two, k_group):
         assert_rounds_to(weights[token], 2.5 * row[chosen] / (row[chosen].sum() if sigmoid else 1))
 
 
-def test_gating_routes_nan_rows_and_ties_to_real_experts():
+def test_gating_breaks_ties_by_index_and_promises_no_expert_for_nan():
     x = torch.tensor([[torch.nan], [0.0]]).repeat(1, 16)
     weights, ids, scores = run("npu_moe_gating_top_k", x=x, k=3, k_group=2, group_count=4)
-    assert ids.tolist() == [[0, 1, 2]] * 2
+    assert ids.tolist() == [[2**31 - 1] * 3, [0, 1, 2]]
     assert weights.isnan().any(-1).tolist() == [True, False]
     assert scores.isnan().all()
 
@@ -87,18 +87,18 @@ def test_grouped_matmul(transposed, groups, kind):
     assert out[5:].isnan().all()
 
 
-@pytest.mark.parametrize("mode", [0, 2])
+@pytest.mark.parametrize("mode", [0, 2, 3])
 def test_finalize_routing(mode):
     rows, scales, skip1, skip2 = rand(6, 8), rand(3, 2), rand(3, 8), rand(3, 8)
     index = int32([[4, 1], [0, 5], [3, 2]])
     out = run(
         "npu_moe_finalize_routing",
-        expanded_permuted_rows=rows,
+        expanded_permuted_rows=rows.view(2, 3, 8) if mode == 3 else rows,
         skip1=skip1,
         skip2=skip2,
         bias=None,
         scales=scales,
-        expanded_src_to_dst_row=(index if mode == 2 else index.T).flatten(),
+        expanded_src_to_dst_row=(index if mode else index.T).flatten(),
         export_for_source_row=None,
         drop_pad_mode=mode,
     )
@@ -128,14 +128,14 @@ def test_operators_chain_into_one_ranks_share_of_a_layer(local):
     )
     out = run(
         "npu_moe_finalize_routing",
-        expanded_permuted_rows=rows,
+        expanded_permuted_rows=rows[None],
         skip1=None,
         skip2=None,
         bias=None,
         scales=scales,
         expanded_src_to_dst_row=index,
         export_for_source_row=None,
-        drop_pad_mode=2,
+        drop_pad_mode=3,
     )
     products = torch.einsum("th,tkhn->tkn", x.double(), weight[ids].double()).to(BF16)
     share = scales.double() * ((ids >= local.start) & (ids < local.stop))

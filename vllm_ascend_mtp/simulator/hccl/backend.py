@@ -1,7 +1,8 @@
 """torch.distributed's collectives, each spelt as who sends what to whom."""
 
+import sys
 from collections.abc import Sequence
-from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend, _create_work_from_future
 
 from vllm_ascend_mtp.simulator import runtime
-from vllm_ascend_mtp.simulator.hccl import collective
+from vllm_ascend_mtp.simulator.hccl import buffers, collective
 from vllm_ascend_mtp.simulator.hccl.communicator import SOURCE, Communicator
 from vllm_ascend_mtp.simulator.rules import require
 
@@ -26,15 +27,24 @@ _REDUCIBLE = (
 
 def register() -> None:
     collective.define()
-    dist.Backend.register_backend("hccl", ProcessGroupHCCL, devices=["npu"])
+    dist.Backend.register_backend("hccl", ProcessGroupHCCL, extended_api=True, devices=["npu"])
+    c10d = SimpleNamespace(ProcessGroupHCCL=ProcessGroupHCCL)
+    vars(sys.modules["torch_npu._C"])["_distributed_c10d"] = c10d
 
 
 class ProcessGroupHCCL(Backend):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    Options = buffers.Options  # type: ignore[assignment]
+
+    def __init__(self, group: Any, options: buffers.Options | None) -> None:
+        rank, size = group.group_rank, group.group_size
         super().__init__(rank, size)
-        self._communicator = Communicator(store, rank, size, timeout)
+        options = options or buffers.Options()
+        self._communicator = Communicator(group.store, rank, size, group.timeout, options)
         self._rank = rank
         self._ranks = range(size)
+
+    def shutdown(self) -> None:
+        self._communicator.release_buffers()
 
     def getBackendName(self) -> str:
         return "hccl"

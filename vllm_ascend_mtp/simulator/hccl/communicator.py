@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.simulator.hccl import buffers
 from vllm_ascend_mtp.simulator.rules import ContractError, require
 
 SOURCE = "torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
@@ -46,11 +47,16 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any
 
 
 class Communicator:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, options: buffers.Options
+    ) -> None:
         self.name = f"hccl_{next(_serials)}"
         self.rank = rank
         self.size = size
         self._largest_message: int | None = None
+        self._options = options
+        self.buffer_mb = 0
+        self.release_buffers: Callable[[], object] = lambda: None
         self.exchanges = 0
         self._timeout_s = runtime.settings().hccl_timeout_s
         self._inboxes: dict[int, Tensor] = {}
@@ -76,6 +82,9 @@ class Communicator:
                 f"carried {carried} in warm-up",
                 _WARM_UP,
             )
+        if largest is None:  # torch_npu creates a communicator at its group's first use.
+            self.buffer_mb = self._options.buffer_mb()
+            self.release_buffers = weakref.finalize(self, buffers.hold(self.buffer_mb))
         self._largest_message = message_bytes
 
     def exchange(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator.hccl import Communicator, find_communicator
+from vllm_ascend_mtp.simulator.hccl.buffers import environment_mb
 from vllm_ascend_mtp.simulator.operators.contract import FP32, HALF, INT32, Contract, undefined
-from vllm_ascend_mtp.simulator.operators.expert_parallel_contract import ExpertExchange
+from vllm_ascend_mtp.simulator.operators.expert_parallel_contract import SOURCE, ExpertExchange
 from vllm_ascend_mtp.simulator.operators.quantization import quantize_rows
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
@@ -29,6 +30,7 @@ _own_exchanges: "weakref.WeakKeyDictionary[Communicator, int]" = weakref.WeakKey
     ' int expert_token_nums_type=1, str comm_alg="", int zero_expert_num=0,'
     " int copy_expert_num=0, int const_expert_num=0, int? y_dtype=None, int? x_dtype=None,"
     " int? scales_dtype=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    source=SOURCE,
     forwards_to=ExpertExchange,
 )
 def dispatch(
@@ -95,6 +97,7 @@ def dispatch(
     " int expert_shard_type=0, int shared_expert_num=1, int shared_expert_rank_num=0,"
     ' int global_bs=0, int comm_quant_mode=0, str comm_alg="", int zero_expert_num=0,'
     " int copy_expert_num=0, int const_expert_num=0) -> Tensor",
+    source=SOURCE,
     forwards_to=ExpertExchange,
 )
 def combine(
@@ -202,6 +205,13 @@ def _exchange(
         actual,
         claimed,
     )
+    check.require(
+        communicator.buffer_mb == environment_mb(),
+        "the group's buffer must be HCCL_BUFFSIZE, {} MB, which the tiling may read for it, got {}",
+        environment_mb(),
+        communicator.buffer_mb,
+        source="ops-transformer, mc2_hcom_topo_info.cpp",
+    )
     own = _own_exchanges.get(communicator, 0)
     check.require(
         communicator.exchanges == own,
@@ -214,5 +224,6 @@ def _exchange(
     description = (
         f"{check.operator} of {dtype} [{call.most_tokens}, {call.hidden}] to {call.choices} of "
         f"{call.moe_expert_num} experts with global_bs {call.global_bs}"
+        f"{', in layers' * call.hierarchical}"
     )
     communicator.exchange(description, dict(enumerate(outgoing)), dict(enumerate(incoming)))

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_ascend_mtp.simulator.hccl.buffers import environment_mb
 from vllm_ascend_mtp.simulator.operators.contract import INT32, Contract, align
 
+SOURCE = (
+    "ops-transformer, mc2/moe_distribute_dispatch_v2/op_host/op_tiling, "
+    "and torch_npu-npu_moe_distribute_dispatch_v2.md"
+)
 _MB = 1 << 20
+_RANKS_IN_A_NODE = 8
 _A3_CHIPS = "Ascend910_93"
 
 
@@ -60,7 +66,9 @@ class ExpertExchange:
             return "fullmesh"
         self.check.one_of("comm_alg on A2", self.comm_alg, ("", "fullmesh", "hierarchy"))
         links = (os.getenv("HCCL_INTRA_PCIE_ENABLE"), os.getenv("HCCL_INTRA_ROCE_ENABLE"))
-        return self.comm_alg or ("hierarchy" if links == ("1", "0") else "fullmesh")
+        # The tiling reads the environment only for more than one node.
+        layered = links == ("1", "0") and self.ep_world_size > _RANKS_IN_A_NODE
+        return self.comm_alg or ("hierarchy" if layered else "fullmesh")
 
     def _check_group(self) -> None:
         check, ranks = self.check, self.ep_world_size
@@ -72,7 +80,7 @@ class ExpertExchange:
         else:
             check.one_of("ep_world_size on A2", ranks, (*range(2, 9), 16, 32, 64, 128, 256))
         check.between("ep_rank_id", self.ep_rank_id, 0, ranks - 1)
-        check.between("moe_expert_num", self.moe_expert_num, 1, 1024)
+        check.between("moe_expert_num", self.moe_expert_num, 1, 512 if self.hierarchical else 1024)
         check.require(
             self.moe_expert_num % ranks == 0,
             "the {} ranks must divide moe_expert_num, got {}",
@@ -93,18 +101,20 @@ class ExpertExchange:
         )
 
     def _check_buffer(self) -> None:
+        """A2's tiling only warns of a buffer that is too small, and the kernel then overruns it."""
         tokens, ranks, row = self.most_tokens, self.ep_world_size, 2 * self.hidden
         if self.on_a3:
             arriving = self.local_experts * tokens * ranks * align(align(row, 32) + 64, 512)
             needed = 2 * (arriving + (self.choices + 1) * tokens * align(row, 512))
+            needed += 1024 * ranks  # Kept back after 9.1.0 (moe_distribute_check_win_size.h).
         elif self.hierarchical:
             per_expert = align(tokens * (row + 16 * align(self.choices, 8)), 512)
             needed = (self.moe_expert_num + ranks // 4) * per_expert + 8 * _MB
         else:
             needed = 2 * (self.capacity * row + 2 * _MB)
-        megabytes = os.getenv("HCCL_BUFFSIZE", "200")
+        megabytes = environment_mb()
         self.check.require(
-            megabytes.isdecimal() and int(megabytes) * _MB >= needed,
+            megabytes * _MB >= needed,
             "HCCL_BUFFSIZE must be at least {} (MB), got {}",
             (needed + _MB - 1) // _MB,
             megabytes,

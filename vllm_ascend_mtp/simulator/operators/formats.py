@@ -9,7 +9,8 @@ from vllm_ascend_mtp.simulator.operators.contract import HALF, Contract
 from vllm_ascend_mtp.simulator.operators.registry import operator, page
 
 ND, NZ = 2, 29
-_CAST = Contract("npu_format_cast", page("npu_format_cast"), shapes_only=False)
+_SOURCE = f"ops-math, aclnn_npu_format_cast.cpp, and {page('npu_format_cast')}"
+_CAST = Contract("npu_format_cast", _SOURCE, shapes_only=False)
 _ALLOCATION_SOURCE = "torch_npu/csrc/aten/common/TensorFactories.cpp"
 
 # The shape that was cast, by its address, which a kernel's view of a tensor shares.
@@ -54,7 +55,7 @@ def format_cast(check: Contract, input: Tensor, acl_format: int) -> Tensor:
     check.simulated("acl_format", acl_format, (ND, NZ))
     if acl_format == NZ:
         check.tensor("input", input, (*HALF, torch.int8), contiguous=True, nonempty=True)
-        check.between("the rank of input", input.dim(), 2, 8)
+        check.between("the rank of input", input.dim(), 2, 6)
     return input.clone()
 
 

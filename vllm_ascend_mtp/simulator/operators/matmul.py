@@ -14,7 +14,7 @@ from vllm_ascend_mtp.simulator.operators.contract import (
     Contract,
     undefined,
 )
-from vllm_ascend_mtp.simulator.operators.formats import allow_nz, require_nd
+from vllm_ascend_mtp.simulator.operators.formats import allow_nz, is_nz, require_nd
 from vllm_ascend_mtp.simulator.operators.quantization import INT8, SCALAR_TYPES
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
@@ -73,7 +73,8 @@ def transpose_batchmatmul(
     "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None,"
     " Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None,"
     " int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None,"
-    " int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor"
+    " int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
+    source="ops-nn, aclnn_quant_matmul_v4.cpp, and torch_npu-npu_quant_matmul.md",
 )
 def quant_matmul(
     check: Contract,
@@ -92,6 +93,11 @@ def quant_matmul(
     require_nd(check, "x1", x1)
     allow_nz(check, "x2", x2)
     width = x2.shape[1]
+    check.require(
+        min(depth, width) > 1 or not is_nz(x2),
+        "an NZ x2 must have no axis of size 1",
+        source="ops-nn, aclnnQuantMatmulWeightNz.md",
+    )
     check.between("K", depth, 1, _MAX_AXIS)
     check.between("N", width, 1, _MAX_AXIS)
     scale_types, bias_types = _quant_matmul_types(dtype, pertoken_scale is not None)
@@ -128,7 +134,7 @@ def _quant_matmul_types(
     wide = (torch.float32, torch.bfloat16)
     if output == torch.float16:
         # Without per-token scales an eager call also takes fp32, but a GE graph does not.
-        return (FP32, (*INT32, *wide)) if per_token else (INT64, INT32)
+        return (FP32, (*INT32, *FP32)) if per_token else (INT64, INT32)
     return wide, INT32 if output == torch.int32 else (*INT32, *wide)
 
 
@@ -139,7 +145,9 @@ def _quant_matmul_types(
     " Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,"
     " int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
     " int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None,"
-    " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]"
+    " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None)"
+    " -> Tensor[]",
+    source="ops-transformer, aclnn_grouped_matmul.cpp, and torch_npu-npu_grouped_matmul.md",
 )
 def grouped_matmul(
     check: Contract,
@@ -170,6 +178,12 @@ def grouped_matmul(
     )
     allow_nz(check, "weight", experts)
     groups, depth, width = experts.shape
+    check.require(
+        not is_nz(experts) or (depth % 16 == 0 and width * experts.element_size() % 32 == 0),
+        "an NZ weight must fill whole tiles of 16 rows by 32 bytes, got K = {} and N = {}",
+        depth,
+        width,
+    )
     if packed:
         width *= 8
         dtype = _int4_output_dtype(check, rows, experts, bias, scale, per_token_scale, output_dtype)
@@ -216,6 +230,9 @@ def grouped_matmul(
             outputs[group].mul_(scale[0][group])
     if per_token_scale:
         out *= per_token_scale[0].unsqueeze(1)
+    if packed:
+        # The kernel splits x where it lies (op_kernel/grouped_matmul_antiquant_a8w4_msd_pre.h).
+        rows[: stops[-1]] = torch.iinfo(torch.int8).max
     return [out.to(dtype)]
 
 

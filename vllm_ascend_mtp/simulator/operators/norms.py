@@ -14,7 +14,8 @@ def normalize(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]
     return (x * rstd).mul_(gamma), rstd
 
 
-def _check_gamma_shape(check: Contract, x: Tensor, gamma: Tensor) -> None:
+def _check_norm(check: Contract, x: Tensor, gamma: Tensor, epsilon: float) -> None:
+    check.require(epsilon >= 0, "epsilon must not be negative, got {}", epsilon)
     check.require(
         gamma.dim() >= 1 and gamma.shape == x.shape[-gamma.dim() :],
         "gamma must have the trailing shape of the input {}, got {}",
@@ -27,14 +28,17 @@ def _empty_rstd(x: Tensor, gamma: Tensor) -> Tensor:
     return x.new_empty((*x.shape[: -gamma.dim()], *[1] * gamma.dim()), dtype=torch.float32)
 
 
-@operator("npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+@operator(
+    "npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    source="ops-nn, rms_norm_tiling.cpp, and torch_npu-npu_rms_norm.md",
+)
 def rms_norm(
     check: Contract, input: Tensor, gamma: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     check.tensor("input", input, FLOAT)
     check.between("the rank of input", input.dim(), 2, 8)
     check.tensor("gamma", gamma, (input.dtype, torch.float32))
-    _check_gamma_shape(check, input, gamma)
+    _check_norm(check, input, gamma, epsilon)
     out = input.new_empty(input.shape)
     if check.shapes_only:
         return out, _empty_rstd(input, gamma)
@@ -44,7 +48,8 @@ def rms_norm(
 
 @operator(
     "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor)",
+    source="ops-nn, add_rms_norm_tiling.cpp, and torch_npu-npu_add_rms_norm.md",
 )
 def add_rms_norm(
     check: Contract, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float
@@ -53,7 +58,7 @@ def add_rms_norm(
     check.between("the rank of x1", x1.dim(), 1, 8)
     check.tensor("x2", x2, (x1.dtype,), x1.shape)
     check.tensor("gamma", gamma, (x1.dtype,))
-    _check_gamma_shape(check, x1, gamma)
+    _check_norm(check, x1, gamma, epsilon)
     out, residual = x1.new_empty(x1.shape), x1.new_empty(x1.shape)
     if check.shapes_only:
         return out, _empty_rstd(x1, gamma), residual
@@ -62,7 +67,10 @@ def add_rms_norm(
     return out.copy_(normed), rstd.contiguous(), residual.copy_(total)
 
 
-@operator("npu_swiglu(Tensor input, int dim=-1) -> Tensor")
+@operator(
+    "npu_swiglu(Tensor input, int dim=-1) -> Tensor",
+    source="ops-nn, swi_glu_tiling.cpp, and torch_npu-npu_swiglu.md",
+)
 def swiglu(check: Contract, input: Tensor, dim: int) -> Tensor:
     check.tensor("input", input, FLOAT, contiguous=True, nonempty=True)
     check.between("the rank of input", input.dim(), 1, 8)

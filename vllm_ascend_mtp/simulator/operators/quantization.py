@@ -25,6 +25,8 @@ SCALAR_TYPES = {
     torch.qint8: 12,
     torch.bfloat16: 15,
 }
+# All that the chip's buffer holds. The page says 10,496, which the tiling applies to the input.
+_WIDEST_GROUPED_SWIGLU = 5248
 
 
 def _saturate(values: Tensor) -> Tensor:
@@ -40,7 +42,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator(
     "npu_quantize(Tensor input, Tensor scales, Tensor? zero_points, int dtype, int axis=1,"
-    " bool div_mode=True) -> Tensor"
+    " bool div_mode=True) -> Tensor",
+    source="ops-nn, ascend_quant_v2_tiling.cpp, and torch_npu-npu_quantize.md",
 )
 def quantize(
     check: Contract,
@@ -53,7 +56,7 @@ def quantize(
 ) -> Tensor:
     check.simulated("div_mode", div_mode, (False,))
     check.simulated("dtype", dtype, (SCALAR_TYPES[torch.qint8],))
-    check.tensor("input", input, FLOAT)
+    check.tensor("input", input, FLOAT, nonempty=True)
     check.simulated("axis", axis, (-1, input.dim() - 1))
     require_nd(check, "input", input)
     check.tensor("scales", scales, (input.dtype,), (None,))
@@ -69,11 +72,12 @@ def quantize(
 
 @operator(
     "npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,"
-    ' int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)'
+    ' int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)',
+    source="ops-nn, dynamic_quant_tiling.cpp, and torch_npu-npu_dynamic_quant.md",
 )
 def dynamic_quant(check: Contract, input: Tensor, dst_type: int | None) -> tuple[Tensor, Tensor]:
     check.simulated("dst_type", dst_type, (None, SCALAR_TYPES[torch.int8]))
-    check.tensor("input", input, HALF)
+    check.tensor("input", input, HALF, nonempty=True)
     check.between("the rank of input", input.dim(), 2, 8)
     require_nd(check, "input", input)
     if check.shapes_only:
@@ -88,7 +92,8 @@ def dynamic_quant(check: Contract, input: Tensor, dst_type: int | None) -> tuple
     " Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False,"
     " int quant_mode=0, int? dst_type=None, int? round_mode=None, int? activate_dim=None,"
     " int swiglu_mode=0, float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0)"
-    " -> (Tensor, Tensor)"
+    " -> (Tensor, Tensor)",
+    source="ops-nn, dequant_swiglu_quant_tiling.cpp, and torch_npu-npu_dequant_swiglu_quant.md",
 )
 def dequant_swiglu_quant(
     check: Contract,
@@ -100,14 +105,14 @@ def dequant_swiglu_quant(
     quant_mode: int,
 ) -> tuple[Tensor, Tensor]:
     check.simulated("quant_mode", quant_mode, (1,))
-    check.tensor("x", x, INT32, (None, None), contiguous=True)
+    check.tensor("x", x, INT32, (None, None), contiguous=True, nonempty=True)
     rows, width = x.shape[0], x.shape[1] // 2
     check.require(x.shape[1] % 2 == 0, "the last axis must be even, got {}", x.shape[1])
     groups = 1
     if group_index is not None:
         check.tensor("group_index", group_index, INT64, (None,), nonempty=True)
         groups = group_index.shape[0]
-        check.between("the output's width with group_index", width, 64, 10496)
+        check.between("the output's width with group_index", width, 64, _WIDEST_GROUPED_SWIGLU)
         check.require(width % 64 == 0, "the output's width must be a multiple of 64, got {}", width)
     if weight_scale is None or activation_scale is None:
         raise check.error("an int32 x needs weight_scale and activation_scale")

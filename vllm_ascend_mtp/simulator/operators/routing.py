@@ -17,6 +17,11 @@ from vllm_ascend_mtp.simulator.operators.registry import operator
 NO_ROW = -1
 _SIGMOID = 1
 _AS_IS, _ROWS_TO_INT8 = -1, 1
+_GATING = "ops-transformer, moe/moe_gating_top_k, and torch_npu-npu_moe_gating_top_k.md"
+_SORTING = "ops-transformer, moe_init_routing_v3_tiling.cpp, and op-plugin's MoeInitRoutingV2 call"
+_SUMMING = "ops-transformer, moe/moe_finalize_routing_v2, and torch_npu-npu_moe_finalize_routing.md"
+# With more than this, moe_finalize_routing_v2_tiling_membase.cpp cuts a bf16 row into slices.
+_WIDEST_WHOLE_ROW = 9728
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -28,7 +33,8 @@ def _best(scores: Tensor, count: int) -> Tensor:
     "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None,"
     " Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0,"
     " int renorm=0, int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0,"
-    " float eps=1e-20) -> (Tensor, Tensor, Tensor)"
+    " float eps=1e-20) -> (Tensor, Tensor, Tensor)",
+    source=_GATING,
 )
 def moe_gating_top_k(
     check: Contract,
@@ -44,7 +50,7 @@ def moe_gating_top_k(
     routed_scaling_factor: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    check.tensor("x", x, FLOAT, (None, None))
+    check.tensor("x", x, FLOAT, (None, None), nonempty=True)
     tokens, experts = x.shape
     if bias is not None:
         check.tensor("bias", bias, (x.dtype,), (experts,))
@@ -80,6 +86,9 @@ def moe_gating_top_k(
     if norm_type == _SIGMOID:
         weights /= weights.sum(-1, keepdim=True).add_(eps)
     out.copy_(weights.mul_(routed_scaling_factor))
+    # The kernels sort the scores among lanes of padding, and never test for NaN. Nothing says where
+    # the sort puts it, so such a row may get the number of a lane (op_kernel/*_generalized.h).
+    chosen.masked_fill_(ranking.isnan().any(-1, keepdim=True), torch.iinfo(torch.int32).max)
     return out, ids.copy_(chosen), scores if out_flag else undefined(scores, x.shape)
 
 
@@ -88,7 +97,8 @@ def moe_gating_top_k(
     " Tensor? offset=None, int active_num=-1, int expert_capacity=-1, int expert_num=-1,"
     " int drop_pad_mode=0, int expert_tokens_num_type=0, bool expert_tokens_num_flag=False,"
     " int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    source=_SORTING,
 )
 def moe_init_routing_v2(
     check: Contract,
@@ -163,7 +173,8 @@ def moe_init_routing_v2(
 @operator(
     "npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2,"
     " Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row,"
-    " Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor"
+    " Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor",
+    source=_SUMMING,
 )
 def moe_finalize_routing(
     check: Contract,
@@ -176,10 +187,14 @@ def moe_finalize_routing(
     drop_pad_mode: int | None,
 ) -> Tensor:
     rows, row_index = expanded_permuted_rows, expanded_src_to_dst_row
-    check.simulated("drop_pad_mode", drop_pad_mode, (0, 2))
-    check.tensor("expanded_permuted_rows", rows, FLOAT, (None, None))
-    pairs, hidden = rows.shape
-    check.tensor("expanded_src_to_dst_row", row_index, INT32, (pairs,))
+    check.simulated("drop_pad_mode", drop_pad_mode, (0, 2, 3))
+    drops = drop_pad_mode == 3
+    check.tensor("expanded_permuted_rows", rows, FLOAT, [None] * (2 + drops), nonempty=True)
+    hidden = rows.shape[-1]
+    # The kernel for sliced rows and four choices loses the second (op_kernel/*_bf16_cuth_k4.h).
+    check.between("the hidden size, as far as it is simulated,", hidden, 1, _WIDEST_WHOLE_ROW)
+    check.tensor("expanded_src_to_dst_row", row_index, INT32, (None if drops else rows.shape[0],))
+    pairs = row_index.shape[0]
     tokens, choices = pairs, 1
     if scales is not None:
         check.tensor("scales", scales, (rows.dtype,), (None, None))
@@ -198,16 +213,22 @@ def moe_finalize_routing(
     if check.shapes_only:
         return out
 
-    # The page keeps -1 for the dropping modes, but CANN's kernel skips it in these too.
-    values = row_index.tolist()
-    check.indices("expanded_src_to_dst_row", values, NO_ROW, pairs - 1)
+    rows, values = rows.reshape(-1, hidden), row_index.tolist()
+    check.indices("expanded_src_to_dst_row", values, NO_ROW, len(rows) - 1)
+    check.require(
+        drops or NO_ROW not in values,
+        "in drop_pad_mode {} a row of -1 is not skipped, and adds stale memory",
+        drop_pad_mode,
+        source="ops-transformer, moe_finalize_routing_v2_bf16_all_bias.h",
+    )
     if drop_pad_mode == 0:
         row_index = row_index.reshape(choices, tokens).T.reshape(-1)
     terms = rows.index_select(0, row_index.clamp_min(0)).float()
-    if scales is not None:
-        terms *= scales.reshape(pairs, 1)
     if NO_ROW in values:
         terms.masked_fill_((row_index == NO_ROW).unsqueeze(1), 0)
+    # Some kernels skip a missing row and others weigh zeros, so its weight must be finite.
+    if scales is not None:
+        terms *= scales.reshape(pairs, 1)
     total = terms.view(tokens, choices, hidden).sum(1)
     for skip in skips:
         total += skip

@@ -53,15 +53,16 @@ def _dispatch(
 ) -> Outputs:
     tokens, ids, weights, matrices = map(_mine, (tokens, ids, weights, matrices))
     layout = _dispatch_group(), RANKS, dist.get_rank(), EXPERTS
-    carried = None if is_a3(torch_npu.npu.get_device_name()) else weights
+    on_a3 = is_a3(torch_npu.npu.get_device_name())
+    carried, named = (None, {}) if on_a3 else (weights, {"comm_alg": "fullmesh"})
     rows, row_scales, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
-        tokens, ids, *layout, expert_scales=carried, quant_mode=2 * int8, expert_token_nums_type=1
+        tokens, ids, *layout, expert_scales=carried, quant_mode=2 * int8, **named
     )
     if int8:
         rows = (rows * row_scales[:, None]).to(tokens.dtype)
     out = multiply_by_expert(rows, matrices, counts)
     return torch_npu.npu_moe_distribute_combine_v2(
-        out, ids, assist, sent, weights, *layout, expand_scales=None if carried is None else scales
+        out, ids, assist, sent, weights, *layout, expand_scales=None if on_a3 else scales, **named
     )
 
 

@@ -84,7 +84,7 @@ def _local_experts(name: str, first: int, end: int) -> Case:
         )
         out = multiply_by_expert(rows, matrices[first:end], counts)
         return torch_npu.npu_moe_finalize_routing(
-            out, None, None, None, weights.to(out.dtype), row_of_choice, ids, 2
+            out[None], None, None, None, weights.to(out.dtype), row_of_choice, None, 3
         )
 
     def reference(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) -> Outputs:

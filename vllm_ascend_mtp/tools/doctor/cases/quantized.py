@@ -9,7 +9,8 @@ import torch_npu
 from torch import Tensor
 from torch.nn import Parameter
 
-from vllm_ascend_mtp.moe.experts import COUNTS, Experts, matrices, swiglu_to_int8
+from vllm_ascend_mtp.moe.experts import Experts, matrices, swiglu_to_int8
+from vllm_ascend_mtp.moe.routing import sort_by_expert
 from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, Weights, half
 
@@ -81,16 +82,7 @@ def _experts(bits: int) -> Case:
         return {"x": half(_TOKENS, _WIDTH), "ids": ids, "experts": experts}
 
     def run(x: Tensor, ids: Tensor, experts: Experts) -> Outputs:
-        rows, row_of_choice, counts, scales = torch_npu.npu_moe_init_routing_v2(
-            x,
-            ids,
-            active_num=_TOKENS,
-            expert_num=_EXPERTS,
-            expert_tokens_num_type=COUNTS,
-            expert_tokens_num_flag=True,
-            quant_mode=1,
-            active_expert_range=[0, _EXPERTS],
-        )
+        rows, row_of_choice, counts, scales = sort_by_expert(x, ids, _EXPERTS, [0, _EXPERTS], True)
         return experts(rows, scales, counts).index_select(0, row_of_choice)
 
     def reference(x: Tensor, ids: Tensor, experts: tuple[Tensor, ...]) -> Outputs:

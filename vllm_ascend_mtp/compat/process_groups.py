@@ -1,0 +1,57 @@
+"""Sizes HCCL's buffers. Each communicator keeps twice its size in device memory.
+
+HCCL_BUFFSIZE is what the dispatch operators read, so it is set for them, and vLLM's groups each get
+a smaller size of their own. vLLM has no hook for a group's options.
+"""
+
+import os
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+import torch_npu
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.utils.math_utils import cdiv
+
+from vllm_ascend_mtp.moe.exchange import DEFAULT_BUFFER_MB, MEGABYTE, Dispatch
+
+_SMALLEST_BUFFER_MB = 50
+
+
+def size_hccl_buffers() -> None:
+    """Unless the user has."""
+    stock = GroupCoordinator.__init__
+
+    def create(group: GroupCoordinator, *args: Any, **kwargs: Any) -> None:
+        config, new_group = get_current_vllm_config(), dist.new_group
+        _size_dispatch_buffer(config)
+        size = _group_buffer_mb(config, kwargs.get("group_name"))
+
+        def with_options(ranks: list[int], *, backend: str, **more: Any) -> Any:
+            if backend == "hccl":
+                more["pg_options"] = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+                more["pg_options"].hccl_config = {"hccl_buffer_size": size}
+            return new_group(ranks, backend=backend, **more)
+
+        with patch.object(dist, "new_group", with_options):
+            stock(group, *args, **kwargs)
+
+    if "HCCL_BUFFSIZE" not in os.environ and stock.__module__ != __name__:
+        GroupCoordinator.__init__ = create
+
+
+def _size_dispatch_buffer(config: VllmConfig) -> None:
+    """The first group comes after the choice of a device, and before any communicator."""
+    dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
+    if dispatch and (tokens := min(dispatch.graph_tokens, dispatch.operator_limit()[0])):
+        os.environ["HCCL_BUFFSIZE"] = str(dispatch.buffer_mb(tokens))
+
+
+def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
+    """Room for a step's hidden states. A larger message is only slower."""
+    tokens = config.scheduler_config.max_num_batched_tokens
+    if name in ("dp", "ep"):
+        tokens *= config.parallel_config.data_parallel_size
+    needed = cdiv(tokens * 2 * config.model_config.get_hidden_size(), MEGABYTE)
+    return min(max(needed, _SMALLEST_BUFFER_MB), DEFAULT_BUFFER_MB)
