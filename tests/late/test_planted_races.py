@@ -1,16 +1,20 @@
 """Races that a prompt device hides, planted in a real server on a late one."""
 
+import re
+from contextlib import suppress
+
 import pytest
 
 from tests.harness.layouts import check, serve
 from tests.harness.server import LATE, mtp
 from tests.harness.trial import mixed_jobs, run_trial
 from tests.transfer.pair import Routed, Side, check_caches_are_equal, check_hand_overs, together
+from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = pytest.mark.simulated
 
-# By the judge or by a rule of the device, depending on how the requests happen to be batched.
-CAUGHT = "outside the margin|acceptance is off|InternalServerError"
+# Whether one load meets a race depends on how its requests happen to be batched.
+ATTEMPTS = 10
 
 
 def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
@@ -18,18 +22,47 @@ def test_the_main_job_is_right_on_a_late_device(demo_model, judge):
         check(server, judge, 3, ranks=1)
 
 
+def endings_in_a_row(seed):
+    """The batch changes at every step, so a step's upload is overwritten by the next one's."""
+    return [(prompt_ids(5 + each, 10 * seed + each), 8 + 3 * each) for each in range(7)]
+
+
+def changing_lengths(seed):
+    """Attention is rebound again and again."""
+    return mixed_jobs(3, seed, ordinary=0)
+
+
 @pytest.mark.parametrize(
-    "fault",
+    ("fault", "load", "rule"),
     [
-        "uploads_share_one_pinned_buffer",
-        "updates_do_not_wait_for_the_last_replay",
-        "tokens_are_copied_out_without_a_wait",
+        # A smaller batch overwrites only the first rows, so the step sees a request twice.
+        ("uploads_share_one_pinned_buffer", endings_in_a_row, "index must not repeat a slot"),
+        # Whichever of the two the device runs second finds that they were in no order.
+        (
+            "updates_do_not_wait_for_the_last_replay",
+            changing_lengths,
+            "must not overtake the previous replay|a replay must wait for the update",
+        ),
     ],
+    ids=["upload", "update"],
 )
-def test_a_race_is_caught(demo_model, judge, fault):
-    server = serve(demo_model, 3, env={LATE: "2"}, fault=fault)
-    with server, pytest.raises(AssertionError, match=CAUGHT):
-        run_trial(server, judge, 3, mixed_jobs(3, ordinary=0)).check()
+def test_a_race_is_caught(demo_model, fault, load, rule):
+    """Each by a rule of the device that is its own."""
+    with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
+        with suppress(AssertionError):
+            for seed in range(ATTEMPTS):
+                server.generate_all(load(seed))
+        first_broken = re.search("Ascend contract broken: .*", server.log)
+        assert first_broken, "the race broke no rule"
+        assert re.search(rule, first_broken[0]), first_broken[0]
+
+
+def test_tokens_that_are_copied_out_too_early_are_caught_by_the_judge(demo_model, judge):
+    fault = "tokens_are_copied_out_without_a_wait"
+    with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
+        trial = run_trial(server, judge, 3, [(prompt_ids(120, seed=1), 200)])
+    with pytest.raises(AssertionError, match="outside the margin"):
+        trial.check_tokens()
 
 
 @pytest.mark.ranks
