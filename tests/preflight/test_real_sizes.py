@@ -1,14 +1,16 @@
 """Real models in the layouts that operators publish, on shapes alone."""
 
 import json
-import os
 import shlex
-import subprocess
-import sys
+import tempfile
+from functools import cache
+from itertools import product
+from pathlib import Path
 
 import pytest
 
 from tests.harness.layouts import serve
+from tests.harness.program import run_module
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED
 from tests.migration.commands import (
@@ -39,54 +41,96 @@ LONG_PREFILL = (
     f"--cp-kv-cache-interleave-size 128 --max-model-len 136000 --max-num-seqs 4 "
     f"--enforce-eager {drafts(3)}"
 )
+LAYOUTS = {
+    "V3, two A2 nodes": (DEEPSEEK_V3, "A2", f"{one_node()} --batch 1,16"),
+    "V3, decode server": (DEEPSEEK_V3, "A3", decode_server()),
+    "V3, prefill server": (DEEPSEEK_V3, "A3", prefill_server()),
+    "V3, long prefill": (DEEPSEEK_V3, "A3", LONG_PREFILL),
+    "V3, EP 320": (DEEPSEEK_V3 | {"n_routed_experts": 320}, "A3", EP320),
+    "V3.2, one node": (DEEPSEEK_V32, "A3", one_node(2, 8)),
+    "GLM-5.2, 1M tokens": (GLM_52, "A3", MILLION),
+}
+
+MOST_OVER_FLOOR = 1.15
+PADDING = "the rows that pad a step to one token a TP rank are routed to experts too"
+ACTIVATIONS = "the floor has no activations, and 96 tokens of 128 heads meet only one expert"
+SELECTIONS = "each of a request's 1 + K tokens reads its own selection, and the floor counts one"
+GATHERING = "under DCP each token's selection is copied out at full length, and then read"
+# By layout and by whether the step holds a lone request: the cause, and the most that it may cost.
+MISSES = {
+    ("V3, prefill server", "lone"): (PADDING, 1.76),
+    ("V3, EP 320", "batched"): (ACTIVATIONS, 1.29),
+    ("V3.2, one node", "batched"): (SELECTIONS, 1.18),
+    ("V3.2, one node", "lone"): (PADDING, 1.46),
+    ("GLM-5.2, 1M tokens", "batched"): (GATHERING, 1.53),
+    ("GLM-5.2, 1M tokens", "lone"): (f"{PADDING}; {GATHERING}", 1.66),
+}
 
 
-def preflight(model, chip, *flags):
-    command = [sys.executable, "-m", "vllm_ascend_mtp.cli", "preflight", model, "--chip", chip]
-    command += ["--json", *map(str, flags)]
-    run = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | ENVIRONMENT)
+def preflight(model, chip, *flags, cold=False):
+    arguments = "preflight", model, "--chip", chip, "--json", *flags
+    run = run_module("vllm_ascend_mtp.cli", *arguments, env=ENVIRONMENT, cold=cold)
+    print(run.stderr[-6000:])
     report = json.loads(run.stdout)
     assert run.returncode == bool(report["problems"])
     return report
 
 
-@pytest.fixture
-def examine(tmp_path):
-    def examine(config, chip, command):
-        (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-        return preflight(tmp_path / "config.json", chip, *shlex.split(command))
-
-    return examine
+def examine(config, chip, command, cold=False):
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "config.json")
+        file.write_text(json.dumps(config), encoding="utf-8-sig")
+        return preflight(file, chip, *shlex.split(command), cold=cold)
 
 
-@pytest.mark.parametrize(
-    ("config", "chip", "command", "most_over_floor"),
-    [
-        pytest.param(DEEPSEEK_V3, "A2", f"{one_node()} --batch 1,16", 1.15, id="V3, two A2 nodes"),
-        pytest.param(DEEPSEEK_V3, "A3", decode_server(), 1.15, id="V3, decode server"),
-        pytest.param(DEEPSEEK_V3, "A3", prefill_server(), None, id="V3, prefill server"),
-        pytest.param(DEEPSEEK_V3, "A3", LONG_PREFILL, None, id="V3, long prefill"),
-        pytest.param(DEEPSEEK_V3 | {"n_routed_experts": 320}, "A3", EP320, 1.3, id="V3, EP 320"),
-        pytest.param(DEEPSEEK_V32, "A3", one_node(2, 8), None, id="V3.2, one node"),
-        pytest.param(GLM_52, "A3", MILLION, None, id="GLM-5.2, 1M tokens"),
-    ],
-)
-def test_a_published_layout_keeps_every_contract(examine, config, chip, command, most_over_floor):
-    report = examine(config, chip, command)
+@cache
+def report_on(layout):
+    return examine(*LAYOUTS[layout], cold=layout == "V3, prefill server")
+
+
+def bytes_over_floor(layout, load):
+    *decodes, _ = report_on(layout)["steps"]
+    steps = [step for step in decodes if (step["batch"] == 1) == (load == "lone")]
+    for step in steps:
+        print(step["batch"], step["context"], step["floor"], step["bytes_by_operator"])
+    return max(step["bytes_over_floor"] for step in steps)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_published_layout_keeps_every_contract(layout):
+    report = report_on(layout)
     assert report["problems"] == []
     *decodes, prefill = report["steps"]
     assert prefill["kind"] == "prefill"
     for step in decodes:
         print(step["batch"], step["context"], step["bytes_over_floor"], step["counts"])
         assert step["counts"]["host_waits"] == 0
-        if "--enforce-eager" not in command:
+        if "--enforce-eager" not in LAYOUTS[layout][2]:
             assert step["counts"]["graph_replays"] == 2
             assert step["counts"]["launches"] <= 12
-        if most_over_floor:
-            assert 1 <= step["bytes_over_floor"] <= most_over_floor
+        assert step["bytes_over_floor"] >= 1
 
 
-def test_a_layout_that_does_not_fit_or_is_refused_is_a_problem(examine):
+def expected_to_fail_if_missed(case):
+    if case not in MISSES:
+        return case
+    miss = pytest.mark.xfail(reason=MISSES[case][0], raises=AssertionError, strict=True)
+    return pytest.param(*case, marks=miss)
+
+
+@pytest.mark.parametrize(
+    ("layout", "load"), list(map(expected_to_fail_if_missed, product(LAYOUTS, ["batched", "lone"])))
+)
+def test_a_decode_step_moves_little_more_than_its_floor(layout, load):
+    assert bytes_over_floor(layout, load) <= MOST_OVER_FLOOR
+
+
+@pytest.mark.parametrize(("layout", "load"), MISSES)
+def test_a_step_that_moves_more_gets_no_worse(layout, load):
+    assert bytes_over_floor(layout, load) <= MISSES[layout, load][1]
+
+
+def test_a_layout_that_does_not_fit_or_is_refused_is_a_problem():
     shallow = DEEPSEEK_V3 | {"num_hidden_layers": 6}
     (problem, *_) = examine(shallow, "A2", "--max-model-len 4096 --max-num-seqs 1")["problems"]
     assert (problem["kind"], "Use more ranks" in problem["message"]) == ("memory", True)
@@ -94,7 +138,7 @@ def test_a_layout_that_does_not_fit_or_is_refused_is_a_problem(examine):
     assert (problem["kind"], "pipeline parallelism" in problem["message"]) == ("refused", True)
 
 
-def test_a_broken_contract_is_a_problem(examine):
+def test_a_broken_contract_is_a_problem():
     odd = DEEPSEEK_V3 | {
         "num_hidden_layers": 4,
         "n_routed_experts": 2056,
