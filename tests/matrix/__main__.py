@@ -3,8 +3,9 @@
 import argparse
 
 from tests.matrix.cells import BEYOND_PAIRS, IN_CI, Cell
+from tests.matrix.passes import SOURCE, passes_on
 from tests.matrix.plan import cover, refused_pairs
-from tests.matrix.record import PASSED, Record
+from tests.matrix.record import Record
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests.matrix", description=__doc__)
@@ -16,6 +17,6 @@ if __name__ == "__main__":
         names = map(str, cells)
         record.refused = {"+".join(pair): reason for pair, reason in refused.items()}
         record.cells = {name: record.cells.get(name, []) for name in names}
-    for name, devices in record.cells.items():
-        record.cells[name] = sorted({*devices, *(f.parent.name for f in PASSED.glob(f"*/{name}"))})
+    else:
+        record.note(SOURCE, passes_on(SOURCE))
     record.write()

@@ -94,6 +94,11 @@ class Cell(tuple):
         return 2 ** len({"TP2", "DP2", "PCP2"}.intersection(self))
 
     @property
+    def cost(self):
+        """Ranks take time, and tracing on each of them takes more."""
+        return self.ranks * (1 + ("torchair" in self)) + ("disaggregated" in self)
+
+    @property
     def pairs(self):
         return set(combinations(self, 2))
 

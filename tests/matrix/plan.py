@@ -50,11 +50,9 @@ def cover(refused, start_with):
     missing = set(PAIRS).difference(refused, *(cell.pairs for cell in cells))
 
     def merit(cell):
-        """Ranks take time, and tracing on each of them takes more."""
         if not has_its_ranks(cell) or not cell.pairs.isdisjoint(refused):
             return -1
-        cost = cell.ranks * (1 + ("torchair" in cell)) + ("disaggregated" in cell)
-        return len(cell.pairs & missing) / (4 + cost)
+        return len(cell.pairs & missing) / (4 + cell.cost)
 
     def climb(cell):
         for axis in 2 * rng.sample(AXES, len(AXES)):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.matrix.cells import IN_CI, Cell
-from tests.matrix.trial import check_cell
+from tests.matrix.passes import check_and_note
 
 pytestmark = pytest.mark.slow
 
@@ -16,4 +16,4 @@ def marked(name):
 
 @pytest.mark.parametrize("cell", map(marked, IN_CI))
 def test_the_text_and_the_drafts_are_right_and_decoding_stays_in_graphs(cell):
-    check_cell(cell)
+    check_and_note(cell)

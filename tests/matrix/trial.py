@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from tests.demo_checkpoint import derived
+from tests.harness.judge import RememberingJudge
 from tests.harness.server import LATE, Server, mtp
 from tests.harness.trial import (
     Trial,
@@ -14,7 +15,7 @@ from tests.harness.trial import (
 )
 from tests.matrix.forks import branches
 from tests.transfer.pair import RECOMPUTE, Routed, Side, check_no_block_is_held, together
-from vllm_ascend_mtp.reference.judge import MARGIN, Judge
+from vllm_ascend_mtp.reference.judge import MARGIN
 from vllm_ascend_mtp.reference.quantize import dequantize
 
 MIN_P = 0.1
@@ -31,7 +32,7 @@ def judge_of(family, quantized=None, margin=MARGIN):
     model = derived(family, quantized)
     if quantized:
         dequantize(model, model := model.with_name(f"{model.name}-dequantized"))
-    return Judge(model, margin)
+    return RememberingJudge(model, margin)
 
 
 @contextmanager
