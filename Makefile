@@ -3,18 +3,20 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO ?= .cache/demo-model
 PORT ?= 8000
+COMPILE_BYTECODE ?= 1
 
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
+TWO_AT_ONCE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install serve lint quick test test-npu bench matrix matrix-plan soak
+.PHONY: install demo-parser serve lint quick test test-npu bench matrix matrix-plan soak
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --compile-bytecode \
-		--editable '.[dev]'
+	UV_COMPILE_BYTECODE=$(COMPILE_BYTECODE) $(BIN)/uv pip install --python $(BIN)/python \
+		--constraint constraints.txt --editable '.[dev]'
 ifeq ($(wildcard /dev/davinci_manager),)
 	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[tcp]'
 	@# Only disaggregated prefill needs these libraries, so going without them is no failure.
@@ -25,8 +27,13 @@ ifeq ($(wildcard /dev/davinci_manager),)
 endif
 	touch $@
 
+# From the tests' model, so that a checkout trains only once.
 $(DEMO)/config.json: | install
-	$(BIN)/vllm-ascend-mtp demo-model $(DEMO)
+	base=$$($(BIN)/python -m tests.demo_checkpoint deepseek-v3) \
+		&& $(BIN)/vllm-ascend-mtp demo-model $(DEMO) --base "$$base"
+
+demo-parser: install
+	$(BIN)/python -m tests.demo_checkpoint page-parser
 
 serve: install $(DEMO)/config.json
 	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/vllm serve $(DEMO) --served-model-name demo \
@@ -43,7 +50,7 @@ quick: install
 	$(BIN)/pytest -m 'not slow'
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/pytest $(TWO_AT_ONCE) --durations 40 $(PYTEST_FLAGS)
 
 # On an Ascend host, in the environment that the README sets up, with `.[npu,dev]` installed.
 test-npu:
@@ -51,6 +58,7 @@ test-npu:
 
 ifeq ($(wildcard /dev/davinci_manager),)
 RUN := VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/python
+CELLS := $(TWO_AT_ONCE)
 matrix matrix-plan soak: install
 
 bench: install $(DEMO)/config.json
@@ -64,7 +72,8 @@ bench:
 endif
 
 matrix:
-	$(RUN) -m pytest $(DEVICE) --verbose --shard $(or $(SHARD),1/1) tests/matrix/every_cell.py
+	$(RUN) -m pytest $(DEVICE) $(CELLS) --verbose --shard $(or $(SHARD),1/1) \
+		tests/matrix/every_cell.py
 	$(RUN) -m tests.matrix record
 
 matrix-plan:

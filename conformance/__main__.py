@@ -1,6 +1,7 @@
 """Records the plugin on the simulator, then has the vendor's environment check the records."""
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from conformance import records
 from conformance.runs import RUNS
 from conformance.vendor import CHIP
+from tests.harness.preloaded import Preloaded
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_ENGINE = ("simulator", "doctor", "planted")
@@ -28,22 +30,29 @@ _SIMULATED = {
 }
 
 
+def _start(subject: str, environment: dict[str, str], log: Path) -> Preloaded | subprocess.Popen:
+    if subject in RUNS:
+        return Preloaded("conformance.recording.engine", [subject], environment, ROOT, log, log)
+    command = [sys.executable, "-m", "conformance.recording.simulated", subject]
+    with log.open("w") as out:
+        return subprocess.Popen(command, env=environment, stdout=out, stderr=out)
+
+
 def record(subject: str, directory: Path) -> None:
     print(f"Recording {subject}", flush=True)
     shutil.rmtree(directory, ignore_errors=True)
     directory.mkdir(parents=True)
-    module = "engine" if subject in RUNS else "simulated"
-    command = [sys.executable, "-m", f"conformance.recording.{module}", subject]
     paths = {
-        "PYTHONPATH": str(ROOT),
         "CONFORMANCE_RECORDS": str(directory),
         "VLLM_ASCEND_MTP_SIM_FX_DIR": str(directory),
     }
     log = directory / "log"
-    with log.open("w") as out:
-        environment = os.environ | _SIMULATED | paths
-        run = subprocess.run(command, env=environment, stdout=out, stderr=out, timeout=_TIMEOUT_S)
-    if run.returncode:
+    run = _start(subject, os.environ | paths, log)
+    try:
+        status = run.wait(_TIMEOUT_S)
+    finally:
+        run.kill()
+    if status:
         sys.exit(
             f"{log.read_text(errors='replace')[-6000:]}\nRecording {subject} failed: see {log}"
         )
@@ -63,6 +72,9 @@ def main() -> int:
     work = arguments.work.absolute()
     if arguments.record is None:
         shutil.rmtree(work / "records", ignore_errors=True)
+    vendors = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    os.environ.update(_SIMULATED, PYTHONPATH=str(ROOT))
+    multiprocessing.set_forkserver_preload(["conformance.recording.preload"])
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         recordings = []
         for subject in subjects:
@@ -74,8 +86,7 @@ def main() -> int:
         for recording in recordings:
             recording.result()
     command = [work / "venv/bin/python", "-m", "conformance.checks", work / "records"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    return subprocess.run(command, env=environment, cwd=ROOT).returncode
+    return subprocess.run(command, env=vendors, cwd=ROOT).returncode
 
 
 if __name__ == "__main__":

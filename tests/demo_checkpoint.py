@@ -34,7 +34,7 @@ def trained(family):
     with FileLock(directory.with_name(f"{family}.lock")):
         if not directory.exists():
             command = [sys.executable, "-m", "vllm_ascend_mtp.cli", "demo-model", directory]
-            subprocess.run([*command, "--family", family], check=True)
+            subprocess.run([*command, "--family", family], stdout=sys.__stderr__, check=True)
     return directory
 
 
@@ -56,3 +56,7 @@ def demo_model():
 @pytest.fixture(scope="session")
 def demo_parser():
     return trained("page-parser")
+
+
+if __name__ == "__main__":
+    print(trained(sys.argv[1]))

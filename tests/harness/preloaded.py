@@ -4,18 +4,24 @@ Imports are most of a small server's start-up, and the suite starts over a hundr
 """
 
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.util
 import os
 import runpy
 import socket
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.harness.preload"])
+# A status can be read only once, and starting a process reads those of the others.
+_reading_status = threading.Lock()
 
 
 def inspect_models_in_process():
@@ -43,6 +49,20 @@ def _keep_the_port_from_engines():
     launcher.create_server_socket = create_and_note
 
 
+def _look_for_kernels_in_vllm_only():
+    """To override kernels, each worker would look through every library that is imported."""
+    from vllm.triton_utils import dispatcher
+
+    rebind = dispatcher._rebind_impls
+
+    def rebind_in_vllm(replacements):
+        modules = {name: each for name, each in sys.modules.items() if name.startswith("vllm")}
+        with patch.object(dispatcher, "sys", SimpleNamespace(modules=modules)):
+            rebind(replacements)
+
+    dispatcher._rebind_impls = rebind_in_vllm
+
+
 def _run(module, arguments, environment, cwd, outputs):
     import torch
     from vllm.distributed.device_communicators import shm_broadcast
@@ -64,6 +84,7 @@ def _run(module, arguments, environment, cwd, outputs):
     multiprocessing.set_start_method("fork", force=True)
     inspect_models_in_process()
     _keep_the_port_from_engines()
+    _look_for_kernels_in_vllm_only()
     warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)
     sys.argv = [module, *map(str, arguments)]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
@@ -75,12 +96,14 @@ class Preloaded:
     def __init__(self, module, arguments, environment, cwd, stdout, stderr):
         task = module, arguments, environment, cwd, (stdout, stderr)
         self._process = _context.Process(target=_run, args=task, name=module)
-        self._process.start()
+        with _reading_status:
+            self._process.start()
         self.pid = self._process.pid
 
     @property
     def returncode(self):
-        return self._process.exitcode
+        with _reading_status:
+            return self._process.exitcode
 
     def poll(self):
         return self.returncode
@@ -92,7 +115,7 @@ class Preloaded:
         self._process.kill()
 
     def wait(self, timeout=None):
-        self._process.join(timeout)
+        multiprocessing.connection.wait([self._process.sentinel], timeout)
         if self.returncode is None:
             raise subprocess.TimeoutExpired(self._process.name, timeout)
         return self.returncode

@@ -33,6 +33,9 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 
+# For a server that starts Python afresh: its engine then need not import everything again.
+FORKED_ENGINE = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
 
 class ServerDied(RuntimeError):
     pass

@@ -11,7 +11,7 @@ import pytest
 from tests.demo_checkpoint import derived
 from tests.harness.command import config_of
 from tests.harness.layouts import TP2, serve
-from tests.harness.server import Server, ServerDied, free_port
+from tests.harness.server import FORKED_ENGINE, Server, ServerDied, free_port
 from tests.transfer.pair import eventually
 
 
@@ -40,7 +40,7 @@ def test_too_little_memory_for_a_cache(demo_model):
 
 @pytest.mark.simulated
 def test_too_little_memory_for_the_weights(demo_model):
-    small = {"VLLM_ASCEND_MTP_SIM_MEMORY_MB": "24"}
+    small = {"VLLM_ASCEND_MTP_SIM_MEMORY_MB": "24"} | FORKED_ENGINE
     check_dies(serve(derived("deepseek-v3-wide"), 3, env=small), "NPU out of memory")
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import requests
 
+from tests.harness.program import run_module
 from tests.harness.server import ROOT
 from tests.harness.trial import check_decoding_stays_in_graphs
 from tests.parser.client import (
@@ -145,13 +146,13 @@ def test_without_drafts_or_prefix_caching_in_too_few_slots_and_blocks(demo_parse
         check_no_block_is_held(server)
 
 
-def test_llm_generate_with_the_head_in_the_main_file(demo_parser, oracle, tmp_path, monkeypatch):
+def test_llm_generate_with_the_head_in_the_main_file(demo_parser, oracle, tmp_path):
     """A page of 32 like blocks takes 8 times fewer steps than its text has tokens."""
     image = pages.draw_page([pages.Block()] * pages.FIELDS)
     (tmp_path / "chat.json").write_text(json.dumps(messages(image)))
-    monkeypatch.setenv(*next(iter(TILING.items())))
-    command = [sys.executable, "-m", "tests.parser.offline", demo_parser, tmp_path / "chat.json"]
-    subprocess.run([*command, tmp_path / "out.json"], cwd=ROOT, check=True)
+    files = tmp_path / "chat.json", tmp_path / "out.json"
+    run = run_module("tests.parser.offline", demo_parser, *files, env=TILING)
+    assert run.returncode == 0, run.stderr[-6000:]
     found, expected = json.loads((tmp_path / "out.json").read_text()), oracle.parse(image).merged
     assert found["tokens"] == expected
     assert found["encoded_images"] == 1

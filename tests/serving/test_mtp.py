@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness.server import Server, mtp, simulating
+from tests.harness.server import FORKED_ENGINE, Server, mtp, simulating
 from tests.harness.trial import (
     CHUNKED,
     MAX_LENGTH,
@@ -83,7 +83,8 @@ def test_one_draft_survives_preemption_without_async_scheduling(demo_model, judg
 def test_five_drafts_survive_preemption_with_triton_unimportable(demo_model, judge, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
     flags = "--block-size", 32, "--num-gpu-blocks-override", 36
-    with Server(demo_model, *mtp(5), *CHUNKED, *flags, python_path=tmp_path) as server:
+    cold = {"python_path": tmp_path, "env": FORKED_ENGINE if simulating() else {}}
+    with Server(demo_model, *mtp(5), *CHUNKED, *flags, **cold) as server:
         assert server.ask_every_rank("can_import_triton") == [False]
         run_trial(server, judge, drafts=5).check()
         assert server.metric("num_preemptions_total") > 0

@@ -1,16 +1,13 @@
 """examples/capture_graphs.py in both modes."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
-from tests.harness.server import ENVIRONMENT, ROOT
+from tests.harness.program import run_module
 
 
 @pytest.fixture
@@ -32,14 +29,10 @@ def gqa_model(demo_model, tmp_path):
     return tmp_path
 
 
-def run_example(model, *flags):
+def run_example(model, *flags, cold=False):
     """The name, requests and tokens of each graph that it prints."""
-    result = subprocess.run(
-        [sys.executable, ROOT / "examples/capture_graphs.py", model, "--sizes", "2", *flags],
-        env=os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-        capture_output=True,
-        text=True,
-    )
+    arguments, env = (model, "--sizes", 2, *flags), {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    result = run_module("examples.capture_graphs", *arguments, env=env, cold=cold)
     print(result.stdout[-1500:])
     assert result.returncode == 0, result.stderr[-6000:]
     assert "Batch of 2: replay matches eager" in result.stdout
@@ -48,7 +41,9 @@ def run_example(model, *flags):
 
 def test_acl_graphs_of_mla_with_mtp(demo_model):
     names = "target_2", "sample_random_draft_2", "sample_greedy_draft_2"
-    assert run_example(demo_model, "--mode", "acl") == [(name, "2", "8") for name in names]
+    assert run_example(demo_model, "--mode", "acl", cold=True) == [
+        (name, "2", "8") for name in names
+    ]
 
 
 def test_torchair_graphs_of_gqa_without_mtp(gqa_model):
