@@ -25,6 +25,7 @@ Traits ask_python_about(const c10::OperatorHandle& op) {
           flag("reads_on_host"),
           flag("model_work"),
           flag("product"),
+          flag("needs_verdict"),
           flag("collective"),
           flag("allocates_only"),
           flag("in_place"),

@@ -13,6 +13,7 @@ struct Traits {
   bool reads_on_host = false;
   bool model_work = false;
   bool product = false;
+  bool needs_verdict = false;
   bool collective = false;
   bool allocates_only = false;
   bool in_place = false;

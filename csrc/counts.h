@@ -3,6 +3,9 @@
 
 #include <cstdint>
 #include <ctime>
+#include <map>
+#include <string>
+#include <vector>
 
 namespace npu {
 
@@ -10,6 +13,7 @@ struct Counts {
   int64_t host_waits = 0;
   int64_t launches = 0;
   int64_t eager_model_launches = 0;
+  int64_t ai_cpu_kernels = 0;
   int64_t collectives = 0;
   int64_t event_records = 0;
   int64_t graph_captures = 0;
@@ -19,6 +23,13 @@ struct Counts {
 };
 
 inline thread_local Counts counts;
+// The kernels of `ai_cpu_kernels`, by description.
+inline thread_local std::map<std::string, int64_t> ai_cpu_tally;
+
+inline void count_ai_cpu(const std::vector<std::string>& kernels) {
+  counts.ai_cpu_kernels += kernels.size();
+  for (const auto& kernel : kernels) ++ai_cpu_tally[kernel];
+}
 
 // While one lives, the thread's CPU time is the simulator's own. They nest.
 class OwnTime {

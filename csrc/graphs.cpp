@@ -128,6 +128,7 @@ void Graph::replay() {
   for (const auto& task : recording_->fixed_tasks) task->require_memory_alive();
   ++counts.graph_replays;
   ++counts.launches;
+  count_ai_cpu(recording_->ai_cpu);
   counts.collectives += recording_->collectives;
   Stream& stream = stream_of(current_stream(recording_->device));
   enqueue(stream,

@@ -22,6 +22,7 @@ struct Recording {
   std::shared_ptr<Pool> pool;
   std::vector<Step> steps;
   std::vector<std::shared_ptr<const Task>> fixed_tasks;
+  std::vector<std::string> ai_cpu;
   int64_t collectives = 0;
   int64_t streams_held = 0;
 };

@@ -13,6 +13,7 @@
 #include "observer.h"
 #include "rules.h"
 #include "shapes.h"
+#include "verdicts.h"
 
 namespace npu {
 namespace {
@@ -72,14 +73,14 @@ class StandIns {
 };
 
 Values run_now(const c10::OperatorHandle& op, const Traits& traits, const Values& arguments,
-               c10::DeviceIndex device) {
+               PyObject* guard, c10::DeviceIndex device) {
   StandIns call(op, arguments, c10::kCPU, [](const at::Tensor& tensor, bool written) {
     if (tensor.is_cpu()) return tensor;
     // The kernel may grow an empty `out`, which it cannot do to device memory.
     return written && tensor.numel() == 0 ? scratch_like(tensor) : host_alias(tensor);
   });
   const Values observed = is_observed() ? call.values : Values();
-  call_kernel(op, call.values);
+  call_guarded_kernel(op, call.values, guard);
   if (is_observed()) observe(op, observed, call.values);
   call.resize_outputs(/*copy_contents=*/true);
   for (auto& value : call.values) {
@@ -185,8 +186,8 @@ void freeze_arguments(const Traits& traits, const Values& arguments, Task& task)
 }
 
 Values run_later(const c10::OperatorHandle& op, const Traits& traits, const Values& arguments,
-                 Stream& stream) {
-  Task task{op};
+                 PyObject* guard, Stream& stream) {
+  Task task{op, guard};
   Values results = allocate_results(traits, arguments, stream.handle.device_index(), task);
   if (traits.allocates_only) return results;
   freeze_arguments(traits, arguments, task);
@@ -224,13 +225,19 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (const int slot = traits.generator_argument; slot >= 0) {
     choose_generator(arguments[slot], stream);
   }
-  if (!goes_into_graph(stream)) count_launch(op, traits);
+  const Verdict verdict = traits.needs_verdict ? verdict_on(op, arguments) : Verdict();
+  if (is_capturing(stream)) {
+    std::ranges::copy(verdict.ai_cpu, std::back_inserter(active_capture()->recording->ai_cpu));
+  } else if (!goes_into_graph(stream)) {
+    count_launch(op, traits);
+    count_ai_cpu(verdict.ai_cpu);
+  }
   // On shapes alone, or late, a call becomes a task too, unless the host waits for it.
   const bool awaited = admission.wait != nullptr;
   const bool direct = machine.shapes_only ? awaited && !traits.copy : awaited || !machine.late;
   Values results = runs_at_once(stream) && direct
-                       ? run_now(op, traits, arguments, admission.device)
-                       : run_later(op, traits, arguments, stream);
+                       ? run_now(op, traits, arguments, verdict.guard, admission.device)
+                       : run_later(op, traits, arguments, verdict.guard, stream);
   if (traits.collective && !goes_into_graph(stream)) stream.hurry();
   std::ranges::move(results, std::back_inserter(*stack));
 }

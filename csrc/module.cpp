@@ -59,11 +59,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("device_count", device_count);
   module.def("hold_outside_allocator", hold_outside_allocator);
   module.def("inside_launch", inside_launch);
+  module.def("ai_cpu_kernels", [] { return ai_cpu_tally; });
   module.def("counts", [] {
     return std::map<std::string, int64_t>{
         {"host_waits", counts.host_waits},
         {"launches", counts.launches},
         {"eager_model_launches", counts.eager_model_launches},
+        {"ai_cpu_kernels", counts.ai_cpu_kernels},
         {"collectives", counts.collectives},
         {"event_records", counts.event_records},
         {"graph_captures", counts.graph_captures},

@@ -10,13 +10,13 @@ namespace {
 
 auto& observer = *new pybind11::object;
 
+}  // namespace
+
 pybind11::list python_list(const Values& values) {
   pybind11::list list;
   for (const auto& value : values) list.append(torch::jit::toPyObject(value));
   return list;
 }
-
-}  // namespace
 
 void set_observer(pybind11::object callback) {
   observer = callback.is_none() ? pybind11::object() : std::move(callback);

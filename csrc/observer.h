@@ -7,6 +7,8 @@
 
 namespace npu {
 
+pybind11::list python_list(const Values& values);
+
 // Called with the operator's name, overload, arguments and results. None turns it off.
 void set_observer(pybind11::object observer);
 bool is_observed();

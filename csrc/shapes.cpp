@@ -25,6 +25,10 @@ void append_value(std::string& signature, const c10::IValue& value) {
     for (const auto& element : value.toListRef()) append_value(signature, element);
   } else if (value.isInt()) {
     append(signature += 'I', value.toInt());
+  } else if (value.isDouble()) {
+    append(signature += 'D', value.toDouble());
+  } else if (value.isBool()) {
+    append(signature += 'B', value.toBool());
   } else if (value.isNone() || value.isTensor() || value.isGenerator()) {
     signature += '-';
   } else {
@@ -38,6 +42,7 @@ bool is_small(const at::Tensor& tensor) { return tensor.numel() <= kLargestCompu
 
 std::string signature_of(const c10::OperatorHandle& op, const Values& arguments) {
   std::string signature;
+  signature.reserve(256);
   append(signature, &op.schema());
   for (const auto& value : arguments) append_value(signature, value);
   return signature;

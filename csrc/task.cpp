@@ -9,6 +9,7 @@
 #include "pages.h"
 #include "rules.h"
 #include "shapes.h"
+#include "verdicts.h"
 
 namespace npu {
 namespace {
@@ -110,7 +111,7 @@ void Task::run() const {
 
 void Task::compute() const {
   Values values = arguments;
-  call_kernel(op, values);
+  call_guarded_kernel(op, values, guard);
   if (outputs.empty()) return;
   KernelScope scope;
   size_t next = 0;

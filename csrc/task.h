@@ -8,6 +8,8 @@
 
 #include "memory.h"
 
+using PyObject = struct _object;
+
 namespace npu {
 
 using Values = std::vector<c10::IValue>;
@@ -41,6 +43,8 @@ struct Task {
   void require_memory_alive() const;
 
   c10::OperatorHandle op;
+  // As in `Verdict`.
+  PyObject* guard = nullptr;
   // Host aliases of the device tensors, and copies of everything else.
   Values arguments;
   // Where each tensor result goes; undefined where the result is one of the arguments.

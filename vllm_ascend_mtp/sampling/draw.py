@@ -9,33 +9,31 @@ import math
 import torch
 from torch import Tensor
 
-
-def _signed(constant: int) -> int:
-    return constant - (1 << 64) if constant >> 63 else constant
-
-
-# SplitMix64's increment and mixing rounds; int64 products wrap just as unsigned ones do.
-_POSITION_STEP = _signed(0x9E3779B97F4A7C15)
-_SEED_STEP = _signed(0xD1342543DE82EF95)
-_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
-_UNIFORM_BITS = 24  # all that float32 holds exactly
+# No integer here passes 2**24, up to which CANN promises remainders and even float32 is exact.
+_LANE = 1 << 12
+# Its remainders weigh the bytes. With it, no two seeds share the first round's lanes.
+_WEIGHT_SOURCE = 16_777_192
+_WEIGHT_BOUNDS = (1501, 2525, 8)
 
 
 def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
-    """A float32 in (0, 1] that depends on the seed and the position alone."""
-    state = seeds * _SEED_STEP + (positions + 1) * _POSITION_STEP
-    for shift, multiplier in _ROUNDS:
-        state = _xor(state, _high_bits(state, 64 - shift)) * multiplier
-    return (_high_bits(state, _UNIFORM_BITS) + 1).float() * 2.0**-_UNIFORM_BITS
+    """A float32 in (0, 1] that depends on the int64 seed and the position alone.
 
+    Each round folds bytes into 12-bit lanes by weighted sums. Their squares are the next bytes.
+    """
+    bounds = torch.arange(*_WEIGHT_BOUNDS, dtype=torch.int32, device=seeds.device)
+    weights = torch.remainder(_WEIGHT_SOURCE, bounds)
 
-# torchair converts neither shifts nor exclusive or.
-def _high_bits(state: Tensor, count: int) -> Tensor:
-    return state // (1 << (64 - count)) % (1 << count)
+    def fold(words: Tensor, num_lanes: int) -> Tensor:
+        data = words.view(torch.uint8).view(len(words), 1, -1)
+        by_lane = weights[: num_lanes * data.shape[2]].view(num_lanes, -1)
+        return (data * by_lane).sum(-1, dtype=torch.int32) % _LANE
 
-
-def _xor(left: Tensor, right: Tensor) -> Tensor:
-    return (left | right) - (left & right)
+    # Zeros would stay zeros, so positions count from 1.
+    lanes = fold(torch.stack((seeds, positions.long() + 1), dim=1), 8)
+    lanes = fold(lanes * lanes, 4)
+    high, low = fold(lanes * lanes, 2).unbind(1)
+    return (high * _LANE + low + 1) * _LANE**-2
 
 
 def sample_rows(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class Traits:
     reads_on_host: bool
     model_work: bool
     product: bool
+    needs_verdict: bool
     collective: bool
     allocates_only: bool
     in_place: bool
@@ -83,6 +84,7 @@ def traits_of(qualified_name: str, overload: str) -> Traits:
         reads_on_host=not indexing and not _HOST_READ_TAGS.isdisjoint(operator.tags),
         model_work=model_work and not allocates_only,
         product=aten and name.rstrip("_") in (*_ATEN_MATMULS, "convolution"),
+        needs_verdict=aten or name.startswith("npu_scatter_nd_update"),
         # Any operator that takes a communicator's name, as its first string.
         collective="communicator" in positions or "group_ep" in positions,
         allocates_only=allocates_only,
