@@ -1,5 +1,6 @@
 """Cases for the kernels that turn logits into tokens and scores, called by vLLM's names."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,22 @@ from tests.kernels.bench import MAX_LEN, MAX_REQS, VOCAB
 WORDS = -(-VOCAB // 32)
 # Few tokens and uneven odds, so that the few draws that the interpreter has time for can tell.
 ODDS = np.array([0.5, 0.0, 0.3, 0.15, 0.05])
+
+
+def on_ai_cores(case):
+    """Fails the case if the simulator would send any of its kernels to the AI CPU."""
+
+    @functools.wraps(case)
+    def checked(b):
+        if b.probe is None:
+            return case(b)
+        before = b.probe.ai_cpu_kernels()
+        outputs = case(b)
+        slow = b.probe.ai_cpu_kernels() - before
+        assert not slow, slow
+        return outputs
+
+    return checked
 
 
 def temperature(b):
@@ -66,6 +83,7 @@ def top_k_top_p(b):
     return distinct, tied.cpu().sort().values
 
 
+@on_ai_cores
 def token_counts(b):
     batch = b.batch([1] * 4)
     masks, counts = b.ints(0, 99, MAX_REQS, WORDS), b.ints(0, 9, MAX_REQS, VOCAB)
@@ -82,6 +100,7 @@ def token_counts(b):
     return masks, counts
 
 
+@on_ai_cores
 def penalised_logits(b):
     batch = b.verify_batch()
     logits = b.logits(batch.rows)
@@ -101,6 +120,7 @@ def penalised_logits(b):
     return logits, counts
 
 
+@on_ai_cores
 def biased_logits(b):
     batch = b.batch([2] * MAX_REQS)
     logits = b.logits(batch.rows)
@@ -129,6 +149,7 @@ def biased_logits(b):
     return logits
 
 
+@on_ai_cores
 def banned_words(b):
     batch = b.verify_batch()
     logits = b.logits(batch.rows)
@@ -155,6 +176,7 @@ def banned_words(b):
     return logits
 
 
+@on_ai_cores
 def thinking_budgets(b):
     opening, closing, forced = [
         ([0], [1], [1]),
@@ -198,11 +220,13 @@ def thinking_budgets(b):
     return results
 
 
+@on_ai_cores
 def token_logprobs(b):
     logits = b.logits(4, [torch.float32, torch.float16, torch.float32][b.trial])
     return b.run(logprob.compute_token_logprobs, logits, b.ints(0, VOCAB, 4, 1 + 3 * b.trial))
 
 
+@on_ai_cores
 def top_scores(b):
     batch = b.batch([1, 2, 2])
     logits = b.tensor(b.rng.normal(0, 2, (batch.rows, VOCAB)), torch.float32)
@@ -228,6 +252,7 @@ def top_scores(b):
     ]
 
 
+@on_ai_cores
 def prompt_targets(b):
     batch = b.batch([7, 1, 12])
     return b.run(
@@ -240,12 +265,14 @@ def prompt_targets(b):
     )
 
 
+@on_ai_cores
 def nan_counts(b):
     values = b.rng.choice([np.nan, np.inf, -np.inf, 1.0], (4, VOCAB))
     values[:2] = [[np.nan], [0.0]]
     return b.run(logit_metrics.get_num_nans, b.tensor(values, torch.float32))
 
 
+@on_ai_cores
 def grammar_mask(b):
     batch = b.batch([4, 1, 2, 4, 2])
     logits = b.logits(batch.rows)

@@ -7,9 +7,12 @@ import pytest
 import torch
 from scipy import stats
 
+from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.compat import rejection_sampler
 from vllm_ascend_mtp.sampling import draw as drawing
-from vllm_ascend_mtp.sampling import topk_topp
+from vllm_ascend_mtp.sampling import min_p, penalties, topk_topp
+from vllm_ascend_mtp.sampling.indexing import put_where_, read_clamped
+from vllm_ascend_mtp.worker import probe
 
 SIGNIFICANCE = 1e-3
 DRAWS = 100_000
@@ -118,3 +121,33 @@ def test_unsupported_sampling_is_refused():
         rejection_sampler.rejection_sample(*[None] * 10, 3, use_block_verification=True)
     with pytest.raises(ValueError, match="At most 15"):
         rejection_sampler.rejection_sample(*[None] * 10, 16)
+
+
+@pytest.mark.simulated
+def test_a_step_at_deepseeks_vocabulary_stays_on_the_ai_cores(npu):
+    rows, vocab_size = 17, 129280
+    requests = torch.arange(rows, device=npu)
+    ones = torch.ones(rows, device=npu)
+    logits = torch.zeros(rows, vocab_size, device=npu)
+    counts = torch.zeros(rows, vocab_size, dtype=torch.int32, device=npu)
+    drafts = torch.zeros(rows, 8, dtype=torch.int64, device=npu)
+    before = probe.attached.ai_cpu_kernels()
+
+    seen = counts[:, : vocab_size // 32]
+    penalties.apply_penalties(
+        logits, requests, requests.int(), requests.int() % 2, ones, ones, ones, seen, counts
+    )
+    drawing.scale_rows_(logits, ones)
+    min_p.mask_rows_(logits, ones / 9)
+    topk_topp.mask_rows_(logits, requests + 1, ones / 2)
+    tokens = drawing.sample_rows(logits, ones == 0, requests, requests)[:, None].repeat(1, 8)
+    columns = torch.arange(8, device=npu)
+    live = columns < requests[:, None]
+    penalties.count_tokens_(counts, requests, tokens, live)
+    put_where_(drafts, (requests[:, None], columns), live, tokens)
+    counted = read_clamped(counts, requests[:, None], tokens)
+    Shard(size=2, rank=1, interleave=3).slots(tokens, live, counts, 128)
+
+    assert probe.attached.ai_cpu_kernels() == before
+    assert counted[:, 0].tolist() == [min(row, 8) for row in range(rows)]
+    assert torch.equal(drafts, tokens * live)

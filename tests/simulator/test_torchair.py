@@ -175,3 +175,13 @@ def test_a_saved_graph_runs_in_a_process_without_the_simulator(tmp_path, monkeyp
         print(out.tolist(), out.dtype, [name for name in sys.modules if "vllm" in name.split(".")])
     """)
     assert result.stdout == "[[1.0, 2.0, 3.0], [1.0, 2.0, 3.0]] torch.bfloat16 []\n", result.stderr
+
+
+def test_a_view_to_another_width_must_be_reshaped():
+    def run(program):
+        words = torch.ones(2, 2, dtype=torch.int32, device="npu")
+        return torch.compile(program, backend=torchair.get_npu_backend())(words).tolist()
+
+    assert run(lambda words: words.view(torch.uint8).view(4, 4).sum(1)) == [1] * 4
+    with pytest.raises(Exception, match="Bitcast"):
+        run(lambda words: words.view(torch.uint8).sum(1))

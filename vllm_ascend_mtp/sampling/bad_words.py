@@ -27,11 +27,11 @@ def apply_bad_words(
     # A request's words lie end to end, so one pass over the slots checks them all.
     spelling = bad_word_token_ids[requests]
     num_slots = spelling.shape[1]
-    slots = arange(num_slots, logits).repeat(len(requests), 1)
+    slots = arange(num_slots, logits)
     live = arange(max_num_bad_words, logits) < num_bad_words[requests][:, None]
     ends = bad_word_offsets[requests][:, 1 : max_num_bad_words + 1].long()
-    ends = torch.where(live, ends, num_slots).contiguous()
-    words = torch.searchsorted(ends, slots, right=True).clamp_(max=max_num_bad_words - 1)
+    ends = torch.where(live, ends, num_slots)
+    words = (ends[:, None, :-1] <= slots[:, None]).sum(-1)
 
     distances = ends.gather(1, words) - 1 - slots
     output_lens = history.lengths - prompt_len[requests]

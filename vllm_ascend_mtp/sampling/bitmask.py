@@ -1,21 +1,24 @@
 """Sets of tokens packed 32 to an int32, lowest bit first."""
 
+import functools
+
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 
 
 def unpack_bits(words: Tensor, count: int) -> Tensor:
-    # By bytes, so that the intermediate is no larger than the result.
-    bits = words.view(torch.uint8)[:, :, None] & _bit_values(words).to(torch.uint8)
-    return bits.flatten(1)[:, :count] != 0
+    return (words[:, :, None] & _bit_values(words.device)).bool().flatten(1)[:, :count]
 
 
 def pack_bits(flags: Tensor) -> Tensor:
     """The inverse of `unpack_bits`, for rows of a multiple of 32 flags."""
-    bits = flags.reshape(len(flags), -1, 8) * _bit_values(flags)
+    bits = flags.reshape(len(flags), -1, 8) * _bit_values(flags.device)[:8]
     return bits.sum(-1, dtype=torch.int32).to(torch.uint8).view(torch.int32)
 
 
-def _bit_values(like: Tensor) -> Tensor:
-    shifts = torch.arange(8, dtype=torch.int32, device=like.device)
-    return torch.ones_like(shifts) << shifts
+@functools.cache
+def _bit_values(device: torch.device) -> Tensor:
+    """Uploaded, because the device shifts only on its AI CPU."""
+    values = [*(1 << bit for bit in range(31)), -(1 << 31)]
+    return async_tensor_h2d(values, dtype=torch.int32, device=device)

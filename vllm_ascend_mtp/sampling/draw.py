@@ -12,8 +12,8 @@ from torch import Tensor
 # No integer here passes 2**24, up to which CANN promises remainders and even float32 is exact.
 _LANE = 1 << 12
 # Its remainders weigh the bytes. With it, no two seeds share the first round's lanes.
-_WEIGHT_SOURCE = 16_777_192
-_WEIGHT_BOUNDS = (1501, 2525, 8)
+WEIGHT_SOURCE = 16_777_192
+WEIGHT_BOUNDS = (1501, 2525, 8)
 
 
 def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
@@ -21,8 +21,8 @@ def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
 
     Each round folds bytes into 12-bit lanes by weighted sums. Their squares are the next bytes.
     """
-    bounds = torch.arange(*_WEIGHT_BOUNDS, dtype=torch.int32, device=seeds.device)
-    weights = torch.remainder(_WEIGHT_SOURCE, bounds)
+    bounds = torch.arange(*WEIGHT_BOUNDS, dtype=torch.int32, device=seeds.device)
+    weights = torch.remainder(WEIGHT_SOURCE, bounds)
 
     def fold(words: Tensor, num_lanes: int) -> Tensor:
         data = words.view(torch.uint8).view(len(words), 1, -1)

@@ -1,6 +1,7 @@
 """What a Triton kernel does with program ids and masks, said with whole tensors.
 
 A masked lane still indexes here, so every helper keeps such lanes in range and harmless.
+Each uses only forms that CANN keeps off the AI CPU; docs/simulator.md lists those to avoid.
 """
 
 import torch
@@ -22,13 +23,12 @@ def locate(boundaries: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     boundaries = boundaries.long()
     items = arange(count, boundaries)
-    spans = torch.searchsorted(boundaries[1:], items, right=True)
-    spans.clamp_(max=len(boundaries) - 2)
+    spans = (boundaries[1:-1] <= items[:, None]).sum(1)
     return spans, items - boundaries[spans]
 
 
 def read_clamped(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    return table[rows, columns.clamp(0, table.shape[1] - 1)]
+    return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
 
 
 def copy_where_(target: Tensor, live: Tensor, values: Tensor) -> None:
@@ -40,16 +40,26 @@ def put_where_(target: Tensor, index: tuple[Tensor, ...], live: Tensor, values: 
 
     It adds differences, so a dead lane may share its index with a live one.
     """
-    add_at_(target, index, (values - target[index]) * live)
+    places = _flatten_index(target, index)
+    add_at_(target.view(-1), (places,), (values - target.view(-1)[places]) * live)
 
 
 def add_at_(target: Tensor, index: tuple[Tensor, ...], amounts: Tensor) -> None:
-    """`index_put_` with `accumulate`, which torchair cannot convert, for a contiguous target."""
-    flat = index[0].long()
+    """Add integers to a contiguous target, which must be small unless it is int32."""
+    places = _flatten_index(target, index).expand_as(amounts).flatten()
+    if target.dtype == torch.int32:
+        target.view(-1).index_add_(0, places, amounts.int().flatten())
+        return
+    changes = target.new_zeros(target.shape, dtype=torch.int32)
+    add_at_(changes.view(-1), (places,), amounts.flatten())
+    target.add_(changes)
+
+
+def _flatten_index(target: Tensor, index: tuple[Tensor, ...]) -> Tensor:
+    places = index[0]
     for size, inner in zip(target.shape[1:], index[1:], strict=True):
-        flat = flat * size + inner
-    flat = flat.expand_as(amounts).flatten()
-    target.view(-1).scatter_add_(0, flat, amounts.to(target.dtype).flatten())
+        places = places * size + inner
+    return places
 
 
 def is_token(token_ids: Tensor, vocab_size: int) -> Tensor:
@@ -60,12 +70,12 @@ def add_at_tokens_(rows: Tensor, token_ids: Tensor, live: Tensor, amounts: Tenso
     """Add `amounts` to each row at its live `token_ids`, skipping ids outside the row."""
     dead = ~(live & is_token(token_ids, rows.shape[1]))
     amounts = amounts.to(rows.dtype).masked_fill(dead, 0)
-    rows.scatter_add_(1, token_ids.long().masked_fill(dead, 0), amounts)
+    rows.scatter_add_(1, token_ids.int().masked_fill(dead, 0).long(), amounts)
 
 
 def mark_tokens(token_ids: Tensor, live: Tensor, vocab_size: int) -> Tensor:
     """A `[rows, vocab_size]` mask, true at each row's live `token_ids`."""
     dead = ~(live & is_token(token_ids, vocab_size))
-    marks = live.new_zeros(len(token_ids), vocab_size + 1)
-    marks.scatter_(1, token_ids.long().masked_fill(dead, vocab_size), True)
-    return marks[:, :vocab_size]
+    marks = live.new_zeros(len(token_ids), vocab_size + 1, dtype=torch.int8)
+    marks.scatter_(1, token_ids.int().masked_fill(dead, vocab_size).long(), 1)
+    return marks.view(torch.bool)[:, :vocab_size]

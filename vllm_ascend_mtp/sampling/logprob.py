@@ -59,8 +59,9 @@ def _prefer_requested(
     columns = arange(max(num_top, max_requested), requests)
     num_requested = state.num_token_ids.gpu[requests][:, None]
     lists_none = num_requested == 0
-    token_ids = read_clamped(state.token_ids.gpu, requests[:, None], columns).long()
+    token_ids = read_clamped(state.token_ids.gpu, requests[:, None], columns)
     if num_top:
-        token_ids = torch.where(lists_none, F.pad(top_ids, (0, len(columns) - num_top)), token_ids)
+        padded = F.pad(top_ids.int(), (0, len(columns) - num_top))
+        token_ids = torch.where(lists_none, padded, token_ids)
     unused = columns >= num_requested.masked_fill(lists_none, num_top)
-    return token_ids.masked_fill_(unused, 0), unused
+    return token_ids.masked_fill_(unused, 0).long(), unused

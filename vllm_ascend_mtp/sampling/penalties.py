@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_mtp.sampling.bitmask import pack_bits, unpack_bits
 from vllm_ascend_mtp.sampling.history import drafts_before, scan_ranges
-from vllm_ascend_mtp.sampling.indexing import add_at_tokens_, arange
+from vllm_ascend_mtp.sampling.indexing import add_at_, add_at_tokens_, arange
 
 
 def apply_penalties(
@@ -35,6 +35,14 @@ def apply_penalties(
     logits.sub_(presence_penalty[requests][:, None] * in_output)
 
 
+def count_tokens_(counts: Tensor, requests: Tensor, token_ids: Tensor, live: Tensor) -> None:
+    """Count the live ones of `[rows, n]` new tokens in their requests' rows of `counts`.
+
+    Eagerly and in an ACL graph it touches only those cells. torchair would copy the whole table.
+    """
+    add_at_(counts, (requests[:, None], token_ids * live), live)
+
+
 def bincount(
     expanded_idx_mapping: Tensor,
     all_token_ids: Tensor,
@@ -49,7 +57,7 @@ def bincount(
     output_counts = output_bin_counts.new_zeros(num_reqs, output_bin_counts.shape[1])
     for start, stop in scan_ranges(num_reqs, max_prefill_len):
         positions = torch.arange(start, stop, device=all_token_ids.device)
-        tokens = all_token_ids[requests, positions]
+        tokens = all_token_ids[torch.broadcast_tensors(requests, positions)]
         in_prompt = positions < prompt_len[requests]
         in_output = ~in_prompt & (positions < prefill_len[requests])
         add_at_tokens_(prompt_counts, tokens, in_prompt, in_prompt)

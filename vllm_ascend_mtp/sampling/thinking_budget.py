@@ -87,7 +87,7 @@ def _find_last(marker: Tensor, tokens: Tensor, starts: Tensor) -> Tensor:
 
 def _next_token_of(marker: Tensor, tail: Tensor) -> Tensor:
     """The token after the longest unfinished part of `marker` that each row ends with."""
-    emitted = tail.new_zeros(len(tail), dtype=torch.int64)
+    emitted = tail.new_zeros(len(tail), dtype=torch.int32)
     for length in range(1, len(marker)):
         emitted.masked_fill_((tail[:, -length:] == marker[:length]).all(-1), length)
     return marker[emitted].long()

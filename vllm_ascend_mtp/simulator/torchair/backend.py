@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.rules import require
@@ -76,8 +76,30 @@ def _check_functional(graph: GraphModule, config: CompilerConfig) -> None:
     missing = sorted(name for name in called if not has_converter(name))
     require(not missing, f"these operators have no GE converter: {missing}", _CONVERTERS)
     require(
+        all(map(_bitcast_keeps_its_shape, graph.graph.nodes)),
+        "GE's Bitcast adds or drops an axis where `view(dtype)` resizes the last one, so a view to "
+        "another width must be followed at once by a `view` to another shape",
+        f"{_CONVERTERS}/aten/view.py",
+    )
+    require(
         config.experimental_config.tiling_schedule_optimize
         or not any(name.startswith("air.") for name in called),
         "attention with device lengths needs experimental_config.tiling_schedule_optimize",
         "Ascend/torchair docs, torchair.ops.npu_fused_infer_attention_score",
+    )
+
+
+def _bitcast_keeps_its_shape(node: Node) -> bool:
+    if node.target is not torch.ops.aten.view.dtype:
+        return True
+    return node.meta["val"].shape == node.all_input_nodes[0].meta["val"].shape or _reshaped(node)
+
+
+def _reshaped(node: Node) -> bool:
+    return all(
+        _reshaped(user)
+        if user.target is torch.ops.aten.detach.default
+        else user.target is torch.ops.aten.view.default
+        and user.meta["val"].shape != node.meta["val"].shape
+        for user in node.users
     )
