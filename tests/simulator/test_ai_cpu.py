@@ -155,3 +155,21 @@ def test_a_large_number_is_added_exactly_only_as_a_tensor():
     large = 2**24 + 1
     assert (ids(1) + large).item() != large
     assert (ids(1) + torch.tensor([large]).npu()).item() == large
+
+
+def test_shapes_alone_are_enough(run_python):
+    result = run_python("""
+        import torch
+        from vllm_ascend_mtp import simulator
+        from vllm_ascend_mtp.simulator import shapes
+
+        simulator.install()
+        shapes.keep_shapes_only(1 << 40)
+        x, graph = torch.empty(1 << 20, dtype=torch.int64, device="npu"), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            x.cumsum(0)
+        graph.replay()
+        x.cumsum(0)
+        print(simulator.Probe().counts()["ai_cpu_kernels"])
+    """)
+    assert result.stdout.split() == ["2"], result.stderr

@@ -5,7 +5,7 @@ The A2 and A3 kernels of these operators are closed, so their pages in ops-math 
 - aclnnRemainderTensorTensor promises int32 within 2**24 of zero, and nothing of int64. Floor
   division, which promises nothing, is held to the same.
 - aclnnAdds warns that a scalar above 2**24 may be rounded. Subtraction is the same code.
-- aclnnCast promises int32 to int8 between -2048 and 1920.
+- aclnnCast promises int32 to int8 only within 1920 of zero, and a little more below it.
 - No page promises that a product or a cast wraps, nor that 64 bits are multiplied exactly.
 """
 
@@ -13,7 +13,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,38 +35,41 @@ def guard_for(call: Call, dtype: torch.dtype) -> Guard | None:
     return _ARITHMETIC.get(call.name)
 
 
-def _guard(unpromised: Callable[[Any, Any], Any]) -> Guard:
-    """`unpromised` takes a call's first two arguments as arrays or numbers, and gives a mask."""
+def _guard(unpromised: Callable[[Any, Any], Any], looks_at_first: bool = True) -> Guard:
+    """`unpromised` takes the magnitudes of a call's first two arguments, as numbers or arrays."""
 
     def guard(arguments: list[Any]) -> Callable[[list[Tensor]], None] | None:
-        mask = unpromised(*map(_array, arguments[:2]))
-        return functools.partial(_poison, mask) if np.count_nonzero(mask) else None
+        left, right = arguments[0] if looks_at_first else 0, arguments[1]
+        if not unpromised(_peak(left), _peak(right)):
+            return None
+        mask = unpromised(*(torch.as_tensor(each).double().abs() for each in (left, right)))
+        return functools.partial(_poison, mask)
 
     return guard
 
 
-def _array(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Tensor) else value
+def _peak(value: Any) -> int:
+    if not isinstance(value, Tensor):
+        return abs(value)
+    values = value.numpy()
+    ends = values.ravel().tolist() if values.size < 64 else [int(values.min()), int(values.max())]
+    return max(map(abs, ends), default=0)
 
 
-def _poison(mask: Any, results: list[Tensor]) -> None:
-    results[0].masked_fill_(torch.as_tensor(mask), torch.iinfo(results[0].dtype).max)
+def _poison(mask: Tensor, results: list[Tensor]) -> None:
+    results[0].masked_fill_(mask, torch.iinfo(results[0].dtype).max)
 
 
-def _size(value: Any) -> Any:
-    return np.abs(value, dtype=np.float64)
-
-
-_large_scalar = _guard(lambda _, other: abs(other) > _FLOAT32_EXACT)
-_division = _guard(lambda left, right: np.maximum(_size(left), _size(right)) > _FLOAT32_EXACT)
+_large_scalar = _guard(lambda _, other: other > _FLOAT32_EXACT, looks_at_first=False)
+_division = _guard(lambda left, right: (left > _FLOAT32_EXACT) | (right > _FLOAT32_EXACT))
 _ARITHMETIC = {
-    "mul": _guard(lambda left, right: _size(left) * _size(right) > _INT32_MAX),
+    "mul": _guard(lambda left, right: left * right > _INT32_MAX),
     "remainder": _division,
     "fmod": _division,
     "floor_divide": _division,
     "div": _division,
 }
 _CASTS: dict[tuple[torch.dtype | None, torch.dtype], Guard] = {
-    (torch.int64, torch.int32): _guard(lambda _, source: source != source.astype(np.int32)),
-    (torch.int32, torch.int8): _guard(lambda _, source: (source <= -2048) | (source >= 1920)),
+    (torch.int64, torch.int32): _guard(lambda _, source: source > _INT32_MAX, looks_at_first=False),
+    (torch.int32, torch.int8): _guard(lambda _, source: source >= 1920, looks_at_first=False),
 }
