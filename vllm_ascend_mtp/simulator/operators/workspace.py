@@ -5,6 +5,7 @@ and fia_tiling_nonquant_mla.cpp, and of fused_infer_attention_score_tiling.cpp f
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,10 +90,11 @@ def _untouched(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
     A graph's pool would poison every page at each replay, and only the capturing thread uses it.
     """
+    allocate = partial(torch.empty, count, dtype=dtype, device=device)
     if not torch.get_device_module(device).is_current_stream_capturing():
-        return torch.empty(count, dtype=dtype, device=device)
+        return allocate()
     with ThreadPoolExecutor(1) as outside_the_pool:
-        return outside_the_pool.submit(torch.empty, count, dtype=dtype, device=device).result()
+        return outside_the_pool.submit(allocate).result()
 
 
 _library = torch.library.Library("npu", "IMPL")
