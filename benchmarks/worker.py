@@ -23,7 +23,7 @@ class TimedWorker(AscendWorker):
         return [dict(step) for step in steps]
 
     def mask_bytes(self) -> int:
-        return self.model_runner.decode_step.visibility.mask_bytes
+        return self.model_runner.pipeline.cache.visibility.mask_bytes
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._steps is not None:

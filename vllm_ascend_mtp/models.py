@@ -1,4 +1,4 @@
-"""The architectures and the speculative method that the plugin adds to vLLM, or replaces."""
+"""What the plugin adds to vLLM in each process: architectures, Medusa, and to its scheduler."""
 
 MODELS = {
     "InternVLChatModel": "vllm_ascend_mtp.vision.model:InternVLChatModel",
@@ -13,6 +13,10 @@ def register() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     if type(current_platform).__module__ == "vllm_ascend_mtp.platform":
+        from vllm_ascend_mtp import scheduler
+        from vllm_ascend_mtp.compat.engine import extend_scheduler
+
+        extend_scheduler(scheduler.extended)
         for architecture, model in MODELS.items():
             ModelRegistry.register_model(architecture, model)
         register_speculative_method("medusa", "vllm_ascend_mtp.step.drafters.medusa.MedusaConfig")

@@ -113,12 +113,14 @@ class AscendPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm_ascend_mtp.compat import modelslim, rebindings
+        from vllm_ascend_mtp.compat import engine, modelslim, rebindings
         from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
         from vllm_ascend_mtp.worker.metrics import LedgerStatLogger
 
         rebindings.refuse_configs_without_mtp_layers()
         rebindings.replace_prometheus_logger(LedgerStatLogger)
+        engine.widen_graph_statistics()
+        engine.gather_every_ledger()
         rebindings.migrate_speculative_configs()
         rebindings.scale_16_bit_images()
         modelslim.let_the_description_decide()

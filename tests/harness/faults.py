@@ -8,7 +8,6 @@ from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.moe import experts, layer, shared_expert
 from vllm_ascend_mtp.step import buffers
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
-from vllm_ascend_mtp.step.pipeline import DecodeStep
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
@@ -33,9 +32,7 @@ def drafter_keeps_its_own_tokens_only():
 
 
 def no_logits_warm_up():
-    warmup.warm_up_logits = lambda runner: None
-    DecodeStep.profile = lambda step: None
-    DecodeStep.warm_up = lambda step, *args, **kwargs: None
+    warmup.warm_up_logits = lambda pipeline: None
 
 
 def no_fused_swiglu():

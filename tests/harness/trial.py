@@ -69,6 +69,7 @@ def check_decoding_stays_in_graphs(server, ranks=1):
         assert ledger["decode_steps"] >= 20
         assert ledger["eager_decode_steps"] == 0
         assert ledger["host_waits"] == (0 if simulating() else None)
+        assert ledger["all_host_waits"] == (0 if simulating() else None)
         assert ledger["graph_replays"] == 2 * ledger["decode_steps"]
     assert server.metric("ascend_graph_replays_total") >= 40
     assert server.metric("ascend_eager_decode_steps_total") == 0

@@ -10,6 +10,7 @@ import torch
 
 from tests.harness import faults
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.step.pipeline import Pipeline
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.worker import AscendWorker
 
@@ -18,6 +19,8 @@ class ObservedWorker(AscendWorker):
     def init_device(self):
         if fault := os.environ["PLANTED_FAULT"]:
             getattr(faults, fault)()
+        # So that a trial's prompts are some in the graphs and some not.
+        self.vllm_config.additional_config.setdefault("graph_prefill_tokens", 24)
         super().init_device()
 
     def compile_or_warm_up_model(self):
@@ -42,41 +45,47 @@ class ObservedWorker(AscendWorker):
     def builds(self):
         """How many graphs have been captured and how many frames compiled."""
         compiled = torch._dynamo.utils.counters["frames"]["total"]
-        captured = len(self.model_runner.decode_step.graphs)
+        captured = len(self.model_runner.pipeline.stages.graphs)
         if probe.attached is not None:
             captured = probe.attached.counts()["graph_captures"]
         return {"captured": captured, "compiled": compiled}
 
+    def watch_steps(self, note):
+        """Call `note(step, rows)` after each step's target, until `stop_watching`."""
+        pipeline = self.model_runner.pipeline
+
+        def run_and_note(step):
+            Pipeline.run_target(pipeline, step)
+            note(step, pipeline.live_rows(step))
+
+        pipeline.run_target = run_and_note
+
+    def stop_watching(self):
+        del self.model_runner.pipeline.run_target
+
     def watch_drafts(self):
-        """Note the first request's position and drafts after each decode step."""
-        step, self.drafts = self.model_runner.decode_step, []
+        """Note the first request's position and drafts in each decode step."""
+        self.drafts = []
 
-        def sample_and_note(grammar_output):
-            decoding = self.model_runner._decoding
-            output = AscendWorker.sample_tokens(self, grammar_output)
-            if decoding is not None:
-                rows = step.live_rows(decoding[0])
-                self.drafts.append((int(rows.positions[0, 0]), rows.drafts[0].tolist()))
-            return output
+        def note(step, rows):
+            if not step.holds_prefill:
+                self.drafts.append((int(rows.positions[0, 0]), rows.input_ids[0, 1:].tolist()))
 
-        self.sample_tokens = sample_and_note
+        self.watch_steps(note)
 
     def watched_drafts(self):
-        del self.sample_tokens
+        self.stop_watching()
         return self.drafts
 
     def watch_draft_counts(self):
-        runner, self.mixes = self.model_runner, set()
-        gather = runner.gather_batch_req_state
+        self.mixes = set()
 
-        def watched(*args):
-            state, uniform = gather(*args)
-            if state is not None and state.has_prefill:
-                drafts = state.num_scheduled_tokens[~state.is_prefilling_np] - 1
+        def note(step, rows):
+            if step.holds_prefill:
+                drafts = step.batch.query_lens[~step.batch.is_prefilling] - 1
                 self.mixes.add(tuple(sorted(set(drafts.tolist()))))
-            return state, uniform
 
-        runner.gather_batch_req_state = watched
+        self.watch_steps(note)
 
     def draft_counts_beside_prefills(self):
         return sorted(self.mixes)

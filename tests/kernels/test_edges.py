@@ -4,12 +4,12 @@ import pytest
 import torch
 from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.worker.gpu import buffer_utils
+from vllm_ascend_mtp.compat.buffer_utils import apply_write
+from vllm_ascend_mtp.compat.rejection_sampler import count_accepted
 
 from tests.kernels.bench import keep_buffers_on
 from vllm_ascend_mtp.compat import input_batch
 from vllm_ascend_mtp.compat.block_table import TensorBlockTables
-from vllm_ascend_mtp.compat.buffer_utils import apply_write
-from vllm_ascend_mtp.compat.rejection_sampler import count_accepted
 from vllm_ascend_mtp.sampling import draw, history, min_p, penalties, topk_topp
 from vllm_ascend_mtp.sampling.indexing import mark_tokens
 

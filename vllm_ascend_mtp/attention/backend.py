@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
-from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, MultipleOf
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from vllm_ascend_mtp.attention.builder import PlanBuilder
 from vllm_ascend_mtp.config.limits import MAX_CACHE_ELEMENTS
+
+
+class _NoBuilder(AttentionMetadataBuilder[None]):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The pipeline plans attention, not vLLM's runner.")
 
 
 class AscendBackend(AttentionBackend):
@@ -19,7 +33,7 @@ class AscendBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
-        return PlanBuilder
+        return _NoBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:

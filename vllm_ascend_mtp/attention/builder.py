@@ -1,32 +1,20 @@
-"""The plan for a step that holds a prefill, from vLLM's description of the batch."""
+"""Adds long runs of prompt tokens, whose lengths the host knows, to the plan of a step's rows."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_dcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
-    CommonAttentionMetadata,
-)
-from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend_mtp.attention import context
-from vllm_ascend_mtp.attention.plan import (
-    AttentionPlan,
-    ContextChunk,
-    PagedRows,
-    PrefillRows,
-    SparseRows,
-)
+from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PrefillRows, SparseRows
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
 def cache_shard(config: VllmConfig) -> Shard:
@@ -41,117 +29,64 @@ def context_workspace(config: VllmConfig) -> int:
     return -(-config.scheduler_config.max_num_batched_tokens // unit) * unit
 
 
-class PlanBuilder(AttentionMetadataBuilder[AttentionPlan]):
-    """Short requests read the paged cache, be they prompts or drafts. Long ones are prompts."""
+class Spans(NamedTuple):
+    starts: np.ndarray
+    query_lens: np.ndarray
+    gathered: np.ndarray
+    """How many cached positions to read. Those from `starts` on are for other ranks' sake."""
+    block_table: np.ndarray
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    visibility: Visibility
-    """The runner's, which owns the one mask buffer."""
 
-    def __init__(
-        self,
-        kv_cache_spec: AttentionSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._max_width = 1 + vllm_config.num_speculative_tokens
-        self._uses_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
+def add_spans(
+    plan: AttentionPlan, spans: Spans, visibility: Visibility, config: VllmConfig
+) -> None:
+    device, query_ends = plan.slots.device, np.cumsum(spans.query_lens)
+    if plan.sparse is not None:
+        plan.sparse = _extended(plan.sparse, spans, device)
+        return
+    assert plan.paged is not None
+    chunks = context.plan_chunks(
+        spans.starts,
+        replace(visibility.shard, rank=0).count(spans.gathered),
+        spans.query_lens,
+        visibility.shard,
+        visibility.block_size,
+        context_workspace(config),
+    )
+    first = plan.paged.num_tokens
+    plan.prefill = PrefillRows(
+        slice(first, first + int(query_ends[-1])),
+        query_ends.tolist(),
+        [_upload(chunk, spans.block_table, device) for chunk in chunks],
+    )
 
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> AttentionPlan:
-        batch = common_attn_metadata
-        ends = batch.query_start_loc_cpu.numpy().astype(np.int64)
-        counts = np.diff(ends)
-        # The drafter's later passes carry no request indices, and run whole on every PCP rank.
-        split = self._uses_pcp and batch.req_idx is not None
-        if self.visibility.sparse:
-            return AttentionPlan(
-                batch.slot_mapping, sparse=self._sparse(batch, counts), split=split
-            )
-        starts = batch.seq_lens_cpu_upper_bound.numpy() - counts
-        halved = np.zeros(len(counts), dtype=bool)
-        if split:
-            same_request = np.diff(batch.req_idx) == 0
-            halved = np.append(same_request, False) | np.append(False, same_request)
-        is_long = (counts > self._max_width) | halved
-        short = int(np.count_nonzero(~is_long))
-        if is_long[:short].any():
-            raise RuntimeError("vLLM no longer puts a batch's short requests first.")
 
-        plan = AttentionPlan(batch.slot_mapping, split=split)
-        if short:
-            plan.paged = self._paged(batch, starts[:short], counts[:short], ends[:short])
-        if short < len(counts):
-            reach = replace(self.visibility.shard, rank=0).count(starts)
-            if (whole := batch.dcp_local_seq_lens_cpu_upper_bound) is not None:
-                # PCP ranks have different contexts, yet must all gather the same entries.
-                reach = np.where(halved, whole.numpy(), reach)
-            chunks = context.plan_chunks(
-                starts[short:],
-                reach[short:],
-                counts[short:],
-                self.visibility.shard,
-                self.visibility.block_size,
-                context_workspace(self.vllm_config),
-            )
-            plan.prefill = PrefillRows(
-                slice(int(ends[short]), int(ends[-1])),
-                np.cumsum(counts[short:]).tolist(),
-                [self._upload(chunk, batch.block_table_tensor[short:]) for chunk in chunks],
-            )
-        return plan
+def _extended(rows: SparseRows, spans: Spans, device: torch.device) -> SparseRows:
+    def joined(before: torch.Tensor, after: np.ndarray) -> torch.Tensor:
+        return torch.cat([before, async_tensor_h2d(after, device=device, dtype=before.dtype)])
 
-    def _paged(
-        self,
-        batch: CommonAttentionMetadata,
-        starts: np.ndarray,
-        counts: np.ndarray,
-        first_tokens: np.ndarray,
-    ) -> PagedRows:
-        requests, width = len(counts), int(counts.max())
-        true_starts = (batch.seq_lens - batch.query_start_loc.diff())[:requests]
-        if self.visibility.exact:
-            starts = true_starts.cpu().numpy()
-        rows = self.visibility.rows(
-            true_starts[:, None] + torch.arange(width, device=self.device),
-            batch.block_table_tensor[:requests],
-            HostLengths(self.visibility.lengths(starts, width)),
-        )
-        if (counts < width).any():
-            columns, last = np.arange(width), counts[:, None] - 1
-            rows.pad = self._index((first_tokens[:, None] + np.minimum(columns, last)).ravel())
-            rows.unpad = self._index(np.flatnonzero(columns <= last))
-        return rows
+    missing = rows.block_table.shape[1] - spans.block_table.shape[1]
+    owners = np.repeat(np.arange(len(spans.starts)) + len(rows.lengths), spans.query_lens)
+    return SparseRows(
+        rows.num_tokens + len(owners),
+        joined(rows.block_table, np.pad(spans.block_table, ((0, 0), (0, missing)))),
+        joined(rows.query_ends, rows.num_tokens + np.cumsum(spans.query_lens)),
+        joined(rows.lengths, spans.starts + spans.query_lens),
+        None if rows.owners is None else joined(rows.owners, owners),
+    )
 
-    def _sparse(self, batch: CommonAttentionMetadata, counts: np.ndarray) -> SparseRows:
-        owners = None
-        if self.visibility.shard.size > 1:
-            owners = self._index(np.repeat(np.arange(len(counts)), counts))
-        return SparseRows(
-            int(counts.sum()),
-            batch.block_table_tensor[: len(counts)].contiguous(),
-            batch.query_start_loc[1 : len(counts) + 1],
-            batch.seq_lens[: len(counts)],
-            owners,
-        )
 
-    def _upload(self, chunk: context.Chunk, block_table: torch.Tensor) -> ContextChunk:
-        return ContextChunk(
-            block_table=block_table.index_select(0, self._index(chunk.requests)),
-            offsets=self._index(chunk.offsets, torch.int32),
-            counts=self._index(chunk.counts, torch.int32),
-            size=int(chunk.counts.sum()),
-            keep=None if chunk.keep is None else self._index(chunk.keep),
-            queries=self._index(chunk.queries),
-            query_ends=chunk.query_ends,
-            key_ends=chunk.key_ends,
-        )
+def _upload(chunk: context.Chunk, block_table: np.ndarray, device: torch.device) -> ContextChunk:
+    def upload(values: np.ndarray, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return async_tensor_h2d(values, device=device, dtype=dtype)
 
-    def _index(self, values: np.ndarray, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return async_tensor_h2d(values, device=self.device, dtype=dtype)
+    return ContextChunk(
+        block_table=upload(block_table[chunk.requests], torch.int32),
+        offsets=upload(chunk.offsets, torch.int32),
+        counts=upload(chunk.counts, torch.int32),
+        size=int(chunk.counts.sum()),
+        keep=None if chunk.keep is None else upload(chunk.keep),
+        queries=upload(chunk.queries),
+        query_ends=chunk.query_ends,
+        key_ends=chunk.key_ends,
+    )

@@ -43,7 +43,7 @@ def plan_chunks(
         keep = None
         if shard.size > 1 or (useful < counts).any():
             gathered_at = np.arange(shard.size)[:, None] * counts.sum() + np.cumsum(counts) - counts
-            keep = _ranges(gathered_at.T.ravel(), useful.T.ravel())
+            keep = ranges(gathered_at.T.ravel(), useful.T.ravel())
         keys = useful.sum(axis=0)
         attending = requests[keys > 0]
         yield Chunk(
@@ -51,7 +51,7 @@ def plan_chunks(
             offsets,
             counts,
             keep,
-            _ranges(first_query[attending], query_counts[attending]),
+            ranges(first_query[attending], query_counts[attending]),
             np.cumsum(query_counts[attending]).tolist(),
             np.cumsum(keys[keys > 0]).tolist(),
         )
@@ -75,6 +75,6 @@ def _pack(reach: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[
         yield pieces
 
 
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, joined."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

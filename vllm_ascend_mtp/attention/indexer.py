@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch_npu
 
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer, CompanionBackend
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 
 NO_ENTRY = -1
 
@@ -24,9 +24,7 @@ class Indexer:
 
     def __init__(self, stock: Any, rope: Any) -> None:
         del stock.indexer_op
-        self.cache = stock.k_cache = CacheLayer(
-            stock.k_cache.prefix, stock.head_dim, CompanionBackend
-        )
+        self.cache = stock.k_cache = CacheLayer(stock.k_cache.prefix, stock.head_dim)
         self.top_k = stock.topk_tokens
         self._stock = stock
         self._interleaved = not rope.is_neox_style

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionW
 
 from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer, CompanionBackend, LatentBackend
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
@@ -53,8 +53,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.nope_width = qk_nope_head_dim
         self.value_width = v_head_dim
         self.q_lora_rank = q_lora_rank
-        self.latent_cache = CacheLayer(f"{prefix}.attn", kv_lora_rank, LatentBackend)
-        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim, CompanionBackend)
+        self.latent_cache = CacheLayer(f"{prefix}.attn", kv_lora_rank)
+        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim)
         config = get_current_vllm_config()
         self._context_workspace = context_workspace(config)
         self._may_fuse = Settings.of(config).enable_mlapo

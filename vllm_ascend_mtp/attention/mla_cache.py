@@ -6,18 +6,16 @@ of its own, and whatever vLLM does to a block it does to both.
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ascend_mtp.attention.backend import AscendBackend
-from vllm_ascend_mtp.attention.builder import PlanBuilder
 
 
 class LatentBackend(AscendBackend):
@@ -34,25 +32,11 @@ class LatentBackend(AscendBackend):
         return True
 
 
-class CompanionBackend(LatentBackend):
-    """For the rope cache and an indexer's."""
-
-    @staticmethod
-    def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
-        return _NoPlan
-
-
-class _NoPlan(PlanBuilder):
-    def build(self, *args: Any, **kwargs: Any) -> Any:
-        """The latent cache's plan serves its companions too."""
-
-
 class CacheLayer(torch.nn.Module, AttentionLayerBase):
-    def __init__(self, name: str, width: int, backend: type[LatentBackend]) -> None:
+    def __init__(self, name: str, width: int) -> None:
         super().__init__()
         self.layer_name = name
         self.width = width
-        self.backend = backend
         self.kv_cache = torch.tensor([])
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
@@ -63,7 +47,7 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
         self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
 
     def get_attn_backend(self) -> type[LatentBackend]:
-        return self.backend
+        return LatentBackend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         return FullAttentionManager.layer_config(

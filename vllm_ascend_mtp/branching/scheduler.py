@@ -237,6 +237,10 @@ class ForkScheduler(Scheduler):
     def update_from_output(
         self, scheduled: SchedulerOutput, sampled: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        self.grammar_compile_error_reqs: dict[str, RequestError] = {
+            self._branches[name].record.root.request_id if name in self._branches else name: error
+            for name, error in self.grammar_compile_error_reqs.items()
+        }
         by_client = super().update_from_output(scheduled, sampled)
         for batch in by_client.values():
             # A family that failed is already forgotten, and its error is under the root's id.

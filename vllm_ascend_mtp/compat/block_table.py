@@ -1,114 +1,73 @@
-"""Block tables that the device reaches as tensors instead of through raw pointers."""
+"""The block table, on the device and on the host. vLLM reaches its own through raw pointers."""
 
-from itertools import chain
+from __future__ import annotations
+
 from typing import Any
 
-import torch
-from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
+import numpy as np
+from typing_extensions import override
 from vllm.v1.worker.gpu.block_table import BlockTables
-from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
-from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
-from vllm_ascend_mtp.sampling.indexing import locate, read_clamped, span_lengths
+from vllm_ascend_mtp.attention.shard import Shard
 
 
-class TensorBlockTables(BlockTables):
-    """Past a request's own blocks, its row holds the null block 0.
+class MirroredBlockTables(BlockTables):
+    """Attention reads a row up to a bound on its length, and multiplies what it hides by zero.
 
-    Attention reads a row up to a bound on its length, so a former owner's ids must not remain.
+    So past a request's own blocks its row holds the null block 0, and no block keeps what a former
+    owner left in it, which may be NaN.
     """
 
+    @override
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.has_sliding_window_groups:
-            raise ValueError("Sliding-window cache groups are not supported on Ascend.")
-        shard = Shard(self.cp_size, self.cp_rank, self.cp_interleave)
-        self.shards = [shard if sharded else Shard() for sharded in self.dcp_sharded.tolist()]
-        self._reassigned_rows: list[int] = []
+        (self.block_size,), (self._table,) = self.block_sizes, self.block_tables
+        self.on_device = self._table.gpu
+        self.on_host = np.zeros(self.on_device.shape, np.int32)
+        self._counts = self.num_blocks.np[0]
+        self._shard = Shard(self.cp_size, self.cp_rank, self.cp_interleave)
+        self._first_new: dict[int, int] = {}
 
+    @override
     def init_block_table_layout_tensors(self) -> None:
-        """Skip the pointer tables: they are uint64, and only the Triton kernels read them."""
+        """Skip the pointer tables: they are uint64, and only Triton's kernels read them."""
 
+    @override
     def append_block_ids(
         self, req_index: int, new_block_ids: tuple[list[int], ...], overwrite: bool
     ) -> None:
-        super().append_block_ids(req_index, new_block_ids, overwrite)
-        if overwrite:
-            self._reassigned_rows.append(req_index)
+        (blocks,), held, row = new_block_ids, int(self._counts[req_index]), self.on_host[req_index]
+        start = 0 if overwrite else held
+        self._counts[req_index] = end = start + len(blocks)
+        row[start:end], row[end:held] = blocks, 0
+        self._table.stage_write(req_index, start, row[start : max(end, held)])
+        self._first_new[req_index] = start
 
+    @override
     def apply_staged_writes(self) -> None:
-        if self._reassigned_rows:
-            rows = async_tensor_h2d(self._reassigned_rows, device=self.device, dtype=torch.int64)
-            for table in self.block_tables:
-                table.gpu.index_fill_(0, rows, 0)
-            self._reassigned_rows.clear()
-        for table in self.block_tables:
-            if table._staged_write_indices:
-                _write_staged(table)
+        self._table.apply_write()
 
-    def gather_block_tables(
-        self,
-        idx_mapping: Tensor,
-        num_reqs_padded: int,
-        out: tuple[Tensor, ...] | None = None,
-        out_ptrs: Tensor | None = None,
-        num_computed_tokens: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        num_reqs, num_rows = len(idx_mapping), num_reqs_padded
-        if out is None:
-            out = tuple(self.input_block_tables)
-            num_rows = max(num_rows, self._num_dirty_rows)
-            self._num_dirty_rows: int = num_reqs
-        for table, gathered in zip(self.block_tables, out, strict=True):
-            gathered[:num_reqs] = table.gpu.index_select(0, idx_mapping)
-            gathered[num_reqs:num_rows].zero_()
-        return tuple(gathered[:num_reqs_padded] for gathered in out)
+    def capacity(self, indices: np.ndarray) -> np.ndarray:
+        """How many positions these requests have blocks for."""
+        return self._counts.take(indices) * (self.block_size * self._shard.size)
 
-    def compute_slot_mappings(
-        self,
-        idx_mapping: Tensor,
-        query_start_loc: Tensor,
-        positions: Tensor,
-        num_tokens_padded: int,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """Capturable. A request index of -1, or a position beyond the table, gets no slot."""
-        out = self.slot_mappings if out is None else out
-        positions = positions[: out.shape[1]]
-        boundaries = query_start_loc[: len(idx_mapping) + 1]
-        owners, offsets = locate(boundaries, len(positions))
-        requests = idx_mapping[owners]
-        live = (offsets < span_lengths(boundaries)[owners]) & (requests >= 0)
-        requests = requests.clamp(min=0)
+    def take_blocks_to_zero(
+        self, indices: np.ndarray, computed: np.ndarray, prefilled: np.ndarray
+    ) -> list[int]:
+        """The new blocks that hold no `computed` token, and that this step's prompts do not fill.
 
-        out.fill_(NO_SLOT)
-        for group, shard in enumerate(self.shards):
-            if not self._slot_mapping_enabled[group]:
-                continue
-            table, block_size = self.block_tables[group].gpu, self.block_sizes[group]
-            entries = shard.count(positions)
-            columns = entries // block_size
-            stored = live & (columns < table.shape[1])
-            if shard.size > 1:
-                stored &= shard.owns(positions)
-            blocks = read_clamped(table, requests, columns).long()
-            slots = blocks * block_size + entries % block_size
-            out[group, : len(positions)] = slots.masked_fill_(~stored, NO_SLOT)
-        return out[:, :num_tokens_padded]
-
-
-def _write_staged(table: StagedWriteTensor) -> None:
-    """In two launches, since in a large batch some request gains a block at nearly every step."""
-    width, ends = table.gpu.shape[1], table._staged_write_cu_lens
-    places = [
-        row * width + start + offset
-        for row, start, begin, end in zip(
-            table._staged_write_indices, table._staged_write_starts, [0, *ends], ends, strict=False
+        vLLM's own list omits those that wait for a prefill server, which need not send them all.
+        """
+        if not self._first_new:
+            return []
+        entries, size = self._shard.count, self.block_size
+        first_unfilled = np.maximum(
+            -(-entries(computed) // size), entries(computed + prefilled) // size
         )
-        for offset in range(end - begin)
-    ]
-    blocks = list(chain.from_iterable(table._staged_chunks()))
-    both = async_tensor_h2d([places, blocks], device=table.device, dtype=torch.int32)
-    table.gpu.view(-1).index_put_((both[0],), both[1])
-    table.clear_staged_writes()
+        unfilled = dict(zip(indices.tolist(), first_unfilled.tolist(), strict=True))
+        new, self._first_new = self._first_new, {}
+        return [
+            block
+            for index, first in new.items()
+            for block in self.on_host[index, max(first, unfilled[index]) : self._counts[index]]
+        ]

@@ -1,4 +1,4 @@
-"""Names that vLLM offers no hook for. This is the only module that rebinds any in a server."""
+"""Names that vLLM offers no hook for. Only this module and `engine` rebind any in a server."""
 
 import pkgutil
 from typing import Any
@@ -11,8 +11,10 @@ from vllm.multimodal import media, parse
 from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
-from vllm_ascend_mtp.compat.block_table import TensorBlockTables
+from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
+from vllm_ascend_mtp.compat.sampler import StepSampler
+from vllm_ascend_mtp.compat.staged_writes import apply_write
 from vllm_ascend_mtp.config.migration import migrate_speculation
 from vllm_ascend_mtp.config.refusals import refuse_missing_mtp_layer
 from vllm_ascend_mtp.vision.depth import convert_at_any_depth
@@ -25,7 +27,11 @@ REBINDINGS: dict[str, object] = {
     # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
     # The stock tables are reached through raw pointers, which only Triton can follow.
-    "vllm.v1.worker.gpu.model_runner.BlockTables": TensorBlockTables,
+    "vllm.v1.worker.gpu.model_runner.BlockTables": MirroredBlockTables,
+    # Its own form takes four uploads and a Triton kernel.
+    "vllm.v1.worker.gpu.buffer_utils.StagedWriteTensor.apply_write": apply_write,
+    # The pipeline samples, and vLLM's sampler would upload what nobody reads.
+    "vllm.v1.worker.gpu.model_runner.Sampler": StepSampler,
     # vLLM hides this from Dynamo in an operator, which torchair cannot convert.
     "vllm.model_executor.models.deepseek_v2.sequence_parallel_chunk": sequence_parallel_chunk_impl,
     # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.

@@ -46,7 +46,3 @@ def graph_sizes(config: VllmConfig) -> list[int]:
 
 def largest_graph_tokens(config: VllmConfig) -> int:
     return graph_sizes(config)[-1] * (1 + config.num_speculative_tokens)
-
-
-def covering(sizes: list[int], max_requests: int) -> list[int]:
-    return sorted({size for size in sizes if size < max_requests} | {max_requests})

@@ -1,71 +1,99 @@
-"""What the host knows of a decode step."""
+"""What the host knows of a step's requests, and how it cuts their tokens into rows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ascend_mtp.attention.context import ranges
 
-def holds_prefill(scheduled: SchedulerOutput, states: RequestState, takes_arrivals: bool) -> bool:
-    """An arrival, whose cache came from a prefill server, lacks only its prompt's last token."""
-    if scheduled.scheduled_encoder_inputs:
-        return True
-    for new in scheduled.scheduled_new_reqs:
-        params = new.sampling_params
-        scores_prompt = not (params.prompt_logprobs is params.prompt_logprob_token_ids is None)
-        arrived = takes_arrivals and new.num_computed_tokens == len(new.prefill_token_ids) - 1
-        if scores_prompt or not arrived:
-            return True
-    cached = scheduled.scheduled_cached_reqs
-    indices = np.fromiter(map(states.req_id_to_index.get, cached.req_ids), np.int64)
-    computed = np.fromiter(cached.num_computed_tokens, np.int64)
-    return bool((states.prefill_len.np.take(indices) > computed).any())
+
+class Rows(NamedTuple):
+    """A step's rows without their padding: each request's last one, then the prompts' others."""
+
+    owners: np.ndarray
+    """The place of the row's request in the batch."""
+    offsets: np.ndarray
+    """How many of the request's tokens in this step come before the row."""
+    query_lens: np.ndarray
 
 
 @dataclass
-class DecodeBatch:
-    """Stands in for vLLM's `InputBatch` where its helpers need only these names."""
+class Batch:
+    """Each array has one entry a request."""
 
     req_ids: list[str]
     indices: np.ndarray
-    """Each row's index in the runner's request state. Padding rows come last."""
+    """Into vLLM's request state."""
+    computed: np.ndarray
+    """The tokens in the cache: exact within a prompt, and an upper bound after it."""
+    is_prefilling: np.ndarray
+    leading: np.ndarray
+    """The prompt tokens before the last row. A chunk's last row holds just its last token."""
     query_lens: np.ndarray
-    """0 for padding."""
+    """Of the last row."""
+    samples: np.ndarray
+    """False in mid-prompt."""
+    is_packed: np.ndarray
+    """True where the leading tokens do not fit into rows."""
+    rows: Rows
     has_structured_output_reqs: bool
-    cu_num_logits: torch.Tensor
-
-    @property
-    def size(self) -> int:
-        return len(self.indices)
-
-    @property
-    def live_indices(self) -> np.ndarray:
-        return self.indices[: len(self.req_ids)]
 
     @classmethod
-    def of(
-        cls, scheduled: SchedulerOutput, states: RequestState, size: int, row_starts: torch.Tensor
-    ) -> DecodeBatch:
-        tokens = scheduled.num_scheduled_tokens
-        count = len(tokens)
-        indices = live = np.fromiter(map(states.req_id_to_index.get, tokens), np.int64, count)
-        if count < size:
-            # Padding borrows indices from outside the batch, so no two rows write to one place.
-            spare = np.setdiff1d(np.arange(size), live, assume_unique=True)
-            indices = np.concatenate([live, spare[: size - count]])
-        query_lens = np.zeros(size, dtype=np.int64)
-        query_lens[:count] = np.fromiter(tokens.values(), np.int64, count)
+    def of(cls, scheduled: SchedulerOutput, states: RequestState, max_rows: int) -> Batch:
+        tokens, width = scheduled.num_scheduled_tokens, 1 + states.num_speculative_steps
+        indices = np.fromiter(map(states.req_id_to_index.get, tokens), np.int64, len(tokens))
+        counts = np.fromiter(tokens.values(), np.int64, len(tokens))
+        computed = states.num_computed_tokens_np.take(indices)
+        left = states.prefill_len.np.take(indices) - computed
+        is_prefilling = left > 0
         # What the scheduler adds to a prompt's last token are placeholders, not drafts.
-        arrived = states.num_computed_tokens_np.take(live) < states.prefill_len.np.take(live)
-        query_lens[:count][arrived] = 1
+        leading = (np.minimum(counts, left) - 1).clip(min=0)
+        query_lens = np.where(is_prefilling, 1, counts)
+        rows, is_packed = cut(leading, query_lens, width, max_rows)
         return cls(
             list(tokens),
             indices,
+            computed,
+            is_prefilling,
+            leading,
             query_lens,
+            left <= counts,
+            is_packed,
+            rows,
             scheduled.has_structured_output_requests,
-            row_starts[: count + 1],
         )
+
+    @classmethod
+    def blank(cls, requests: int = 0, leading: int = 0) -> Batch:
+        """Requests in mid-prompt that hold no blocks, and so write to no cache."""
+        zeros, indices = np.zeros(requests, np.int64), np.arange(requests)
+        no, yes = zeros > 0, zeros == 0
+        rows = Rows(indices, zeros, zeros)
+        return cls(
+            [""] * requests, indices, zeros, yes, zeros + leading, zeros, no, yes, rows, False
+        )
+
+    def __len__(self) -> int:
+        return len(self.req_ids)
+
+
+def cut(
+    leading: np.ndarray, query_lens: np.ndarray, width: int, max_rows: int
+) -> tuple[Rows, np.ndarray]:
+    """The rows, and which requests are left to be packed. The shortest prompts get rows first."""
+    requests, is_packed = np.arange(len(leading)), np.zeros(len(leading), bool)
+    if not leading.any():
+        return Rows(requests, leading, query_lens), is_packed
+    needed = -(-leading // width)
+    order = np.argsort(needed, kind="stable")
+    is_packed[order] = np.cumsum(needed[order]) > max_rows - len(requests)
+    needed[is_packed] = 0
+    owners, offsets = np.repeat(requests, needed), width * ranges(np.zeros_like(needed), needed)
+    lens = np.minimum(leading[owners] - offsets, width)
+    last, others = (requests, leading, query_lens), (owners, offsets, lens)
+    return Rows(*map(np.concatenate, zip(last, others, strict=True))), is_packed

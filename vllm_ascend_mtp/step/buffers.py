@@ -1,4 +1,4 @@
-"""The device memory that a decode step's graphs read and write."""
+"""The device memory that a step's graphs read and write."""
 
 from __future__ import annotations
 
@@ -6,111 +6,144 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
-from vllm.config import VllmConfig
+from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.sample.states import SamplingStates
 
-from vllm_ascend_mtp.step.batch import DecodeBatch
+from vllm_ascend_mtp.step.batch import Batch
+from vllm_ascend_mtp.step.context import StepContext
+
+_ALIGNMENT = 64
+_DTYPES = {
+    "indices": torch.int64,
+    "seeds": torch.int64,
+    "samples": torch.bool,
+    **dict.fromkeys(("temperature", "top_p", "min_p"), torch.float32),
+}
+
+
+@dataclass
+class RowInputs:
+    """What the host says of each row. All of it is 0 for padding."""
+
+    indices: torch.Tensor
+    owners: torch.Tensor
+    offsets: torch.Tensor
+    query_lens: torch.Tensor
+    capacity: torch.Tensor
+    """Positions from here on have no cache slot."""
+    samples: torch.Tensor
+    advance: torch.Tensor
+    """What the request's computed tokens grow by, beside the tokens that the row samples."""
+    # vLLM's device copies of these move from step to step, so a graph cannot read those.
+    temperature: torch.Tensor
+    top_k: torch.Tensor
+    top_p: torch.Tensor
+    min_p: torch.Tensor
+    seeds: torch.Tensor
+
+    def first(self, count: int) -> RowInputs:
+        return RowInputs(*(getattr(self, field.name)[:count] for field in fields(self)))
+
+
+class Uploader:
+    """Sends one graph size's inputs in one copy, and only when they differ from the last ones."""
+
+    def __init__(self, context: StepContext, size: int) -> None:
+        self._sampling = context.sampler.sampling_states
+        names = [field.name for field in fields(RowInputs)]
+        self._host = torch.zeros(len(names), round_up(8 * size, _ALIGNMENT), dtype=torch.int8)
+        self._device = torch.zeros_like(self._host, device=context.device)
+        self._bytes = self._host.numpy()
+        self._sent = self._bytes.tobytes()
+
+        def columns(memory: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {
+                name: column.view(_DTYPES.get(name, torch.int32))[:size]
+                for name, column in zip(names, memory, strict=True)
+            }
+
+        self._columns = {name: column.numpy() for name, column in columns(self._host).items()}
+        self.inputs = RowInputs(**columns(self._device))
+
+    def upload(self, batch: Batch, capacity: np.ndarray) -> None:
+        rows = batch.rows
+        values = {
+            "indices": batch.indices.take(rows.owners),
+            "capacity": capacity.take(rows.owners),
+            **rows._asdict(),
+            "samples": batch.samples,
+            "advance": batch.leading + batch.query_lens * ~batch.samples,
+        }
+        for name in ("temperature", "top_k", "top_p", "min_p", "seeds"):
+            values[name] = getattr(self._sampling, name).np.take(batch.indices)
+        self._bytes.fill(0)
+        for name, value in values.items():
+            self._columns[name][: len(value)] = value
+        if (content := self._bytes.tobytes()) != self._sent:
+            async_tensor_h2d(self._host, out=self._device)
+            self._sent = content
 
 
 @dataclass
 class StepBuffers:
-    """One row a request. Those with a second dimension of 1 + K have one entry a query."""
+    """For a step of one size. A second dimension of 1 + K has one entry a query."""
 
-    # From the host.
-    integers: torch.Tensor
-    reals: torch.Tensor
-    # From the target.
+    inputs: RowInputs
+    # One entry a row.
     positions: torch.Tensor
     input_ids: torch.Tensor
-    drafts: torch.Tensor
-    """The drafts under verification, -1 where there is none."""
     hidden_states: torch.Tensor
+    # One entry for each row that can be a request's last.
     logits: torch.Tensor
-    # From sampling.
-    sampled: torch.Tensor
-    num_sampled: torch.Tensor
+    nans: torch.Tensor
+    """How many of the request's tokens gave a NaN."""
+    results: torch.Tensor
+    """The sampled tokens, how many of them stand, and `nans`: one copy takes all to the host."""
 
     @classmethod
-    def allocate(cls, config: VllmConfig, requests: int, device: torch.device) -> StepBuffers:
-        model, drafts = config.model_config, config.num_speculative_tokens
-        width = 1 + drafts
+    def allocate(cls, context: StepContext, inputs: RowInputs) -> StepBuffers:
+        model, width = context.config.model_config, context.width
+        rows = len(inputs.indices)
+        requests = min(rows, context.states.max_num_reqs)
 
-        def rows(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-            return torch.zeros(requests, *shape, dtype=dtype, device=device)
+        def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=dtype, device=context.device)
 
         return cls(
-            integers=rows(torch.int64, 5),
-            reals=rows(torch.float32, 3),
-            positions=rows(torch.int64, width),
-            input_ids=rows(torch.int64, width),
-            drafts=rows(torch.int64, drafts),
-            hidden_states=rows(model.dtype, width, model.get_hidden_size()),
-            logits=rows(torch.float32, width, model.get_vocab_size()),
-            sampled=rows(torch.int64, width),
-            num_sampled=rows(torch.int32),
+            inputs,
+            positions=zeros(torch.int32, rows, width),
+            input_ids=zeros(torch.int32, rows, width),
+            hidden_states=zeros(model.dtype, rows, width, model.get_hidden_size()),
+            logits=zeros(torch.float32, requests, width, model.get_vocab_size()),
+            nans=zeros(torch.int32, requests),
+            results=zeros(torch.int32, requests, width + 2),
         )
 
-    def first(self, requests: int) -> StepBuffers:
-        return StepBuffers(*(getattr(self, field.name)[:requests] for field in fields(self)))
+    def under(self, inputs: RowInputs) -> StepBuffers:
+        """The same memory, for as many rows as `inputs` has."""
+        count = len(inputs.indices)
+        return StepBuffers(inputs, *(getattr(self, f.name)[:count] for f in fields(self)[1:]))
+
+    def first(self, count: int) -> StepBuffers:
+        return self.under(self.inputs.first(count))
 
     @property
-    def indices(self) -> torch.Tensor:
-        return self.integers[:, 0]
+    def last_rows(self) -> StepBuffers:
+        return self.first(len(self.logits))
 
     @property
-    def query_lens(self) -> torch.Tensor:
-        return self.integers[:, 1]
+    def sampled(self) -> torch.Tensor:
+        return self.results[:, :-2]
 
     @property
-    def capacity(self) -> torch.Tensor:
-        """Positions from here on have no cache slot. 0 for padding."""
-        return self.integers[:, 2]
+    def num_sampled(self) -> torch.Tensor:
+        return self.results[:, -2]
 
     @property
-    def top_k(self) -> torch.Tensor:
-        return self.integers[:, 3]
+    def columns(self) -> torch.Tensor:
+        width = self.positions.shape[1]
+        return torch.arange(width, dtype=torch.int32, device=self.positions.device)
 
     @property
-    def seeds(self) -> torch.Tensor:
-        return self.integers[:, 4]
-
-    @property
-    def temperature(self) -> torch.Tensor:
-        return self.reals[:, 0]
-
-    @property
-    def top_p(self) -> torch.Tensor:
-        return self.reals[:, 1]
-
-    @property
-    def min_p(self) -> torch.Tensor:
-        return self.reals[:, 2]
-
-
-class Uploader:
-    """Sends a step's numbers when they differ from the last step's, which is seldom.
-
-    vLLM's device copies of the sampling parameters move, so a graph cannot read those.
-    """
-
-    def __init__(self, sampling: SamplingStates) -> None:
-        self._sampling = sampling
-        self._integers = self._reals = b""
-
-    def upload(self, rows: StepBuffers, batch: DecodeBatch, capacity: np.ndarray) -> None:
-        sampling, at = self._sampling, batch.indices
-        integers = np.array(
-            [at, batch.query_lens, capacity, sampling.top_k.np.take(at), sampling.seeds.np.take(at)]
-        )
-        reals = np.array(
-            [each.np.take(at) for each in (sampling.temperature, sampling.top_p, sampling.min_p)]
-        )
-        self._integers = _send(integers, rows.integers, self._integers)
-        self._reals = _send(reals, rows.reals, self._reals)
-
-
-def _send(columns: np.ndarray, to: torch.Tensor, sent_before: bytes) -> bytes:
-    if (content := columns.tobytes()) != sent_before:
-        async_tensor_h2d(columns.T, out=to)
-    return content
+    def in_query(self) -> torch.Tensor:
+        return self.columns < self.inputs.query_lens[:, None]

@@ -1,51 +1,53 @@
-"""Runs a model once over a decode step's rows."""
+"""Runs the target or the MTP layer once."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pcp_group
-from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.forward_context import DPMetadata, create_forward_context, override_forward_context
 
 from vllm_ascend_mtp.attention.plan import AttentionPlan
-from vllm_ascend_mtp.attention.sparse import drafts_share_selection
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
+from vllm_ascend_mtp.compat.zeroer import BlockZeroer
 from vllm_ascend_mtp.graphs.acl import HostLengths
-from vllm_ascend_mtp.step.buffers import StepBuffers
+from vllm_ascend_mtp.step.buffers import RowInputs
 
 
-class RowsForward:
-    """Attends to nothing until it has a cache, which is how memory is profiled."""
+class PagedCache(NamedTuple):
+    visibility: Visibility
+    tables: MirroredBlockTables
+    zeroer: BlockZeroer
 
-    def __init__(self, config: VllmConfig, device_lengths: bool) -> None:
-        self._config = config
-        self._device_lengths = device_lengths
-        self.drafts_share_selection = drafts_share_selection(config)
-        self._cache: tuple[Visibility, torch.Tensor] | None = None
 
-    def use_cache(self, visibility: Visibility, block_table: torch.Tensor) -> None:
-        self._cache = visibility, block_table
+class Forward(NamedTuple):
+    config: VllmConfig
+    cache: PagedCache | None
+    """None while memory is profiled. The layers then attend to nothing."""
 
     def plan(
-        self, rows: StepBuffers, lengths: HostLengths, positions: torch.Tensor
+        self,
+        inputs: RowInputs,
+        lengths: HostLengths | None,
+        positions: torch.Tensor,
+        written: torch.Tensor,
     ) -> AttentionPlan | None:
-        """For `[requests, width]` positions.
+        """For `[rows, width]` positions, of which the `written` ones enter the cache.
 
-        Queries past a request's own write to slots that it will fill again before any real query
-        sees them, or, past its capacity, nowhere.
+        Each layer writes the cache before it attends, so a prompt's rows see those before them.
         """
-        if self._cache is None:
+        if self.cache is None:
             return None
-        visibility, block_table = self._cache
-        table = block_table.index_select(0, rows.indices)
-        has_slot = positions < rows.capacity[:, None]
-        slots = visibility.shard.slots(positions, has_slot, table, visibility.block_size).flatten()
+        visibility, tables, _ = self.cache
+        table = tables.on_device.index_select(0, inputs.indices)
+        written = written & (positions < inputs.capacity[:, None])
+        slots = visibility.shard.slots(positions, written, table, visibility.block_size).flatten()
         if visibility.sparse:
             return AttentionPlan(slots, sparse=visibility.sparse_rows(positions, table))
-        paged = visibility.rows(positions, table, None if self._device_lengths else lengths)
-        return AttentionPlan(slots, paged)
+        return AttentionPlan(slots, visibility.rows(positions, table, lengths))
 
     def __call__(
         self,
@@ -53,21 +55,19 @@ class RowsForward:
         plan: AttentionPlan | None,
         input_ids: torch.Tensor,
         positions: torch.Tensor,
+        across_dp: DPMetadata | None = None,
         **inputs: torch.Tensor,
     ) -> Any:
-        config = self._config
+        """Without `across_dp`, every DP rank has as many tokens as this one."""
+        config = self.config
         plans = plan and dict.fromkeys(config.compilation_config.static_forward_context, plan)
-        # Every DP rank has the same rows, so the context needs no token counts.
-        with override_forward_context(create_forward_context(plans, config)):
-            return model(
-                input_ids=input_ids.flatten(),
-                positions=positions.flatten().clamp(max=config.model_config.max_model_len - 1),
-                **inputs,
-            )
+        positions = positions.flatten().clamp(max=config.model_config.max_model_len - 1).long()
+        with override_forward_context(create_forward_context(plans, config, across_dp)):
+            return model(input_ids=input_ids.flatten(), positions=positions, **inputs)
 
 
 def as_on_first_pcp_rank(tokens: torch.Tensor) -> torch.Tensor:
-    """PCP's ranks each run the whole step, and rounding must not part them.
+    """PCP's ranks each run all the rows, and rounding must not part them.
 
     A gather, because Dynamo by itself does not trace a broadcast.
     """

@@ -1,89 +1,109 @@
-"""The device's side of verification: run the target, then sample and commit."""
+"""From the request state to logits: the rows' inputs, and the target's forward pass."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+from vllm.distributed import get_pcp_group
+from vllm.forward_context import DPMetadata
 
-from vllm_ascend_mtp.compat import input_batch, rejection_sampler
+from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.graphs.acl import HostLengths
-from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
+from vllm_ascend_mtp.sampling.indexing import read_clamped
 from vllm_ascend_mtp.step.buffers import StepBuffers
-from vllm_ascend_mtp.step.forward import RowsForward, as_on_first_pcp_rank
+from vllm_ascend_mtp.step.context import StepContext
+from vllm_ascend_mtp.step.drafters.base import Drafter
+from vllm_ascend_mtp.step.forward import Forward
+from vllm_ascend_mtp.step.packed import Packed
+from vllm_ascend_mtp.step.prompts import InOrder
 
-if TYPE_CHECKING:
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+@dataclass
+class EagerWork:
+    """What a step holds beside its rows. No graph has room for it."""
+
+    packed: Packed
+    across_dp: DPMetadata | None = None
+    images: dict[str, list[int]] | None = None
+    """Those still to be encoded, if the step has any image tokens."""
+    scores_prompts: bool = False
+    prompt_logprobs: dict[str, Any] = field(default_factory=dict)
 
 
-class Verifier:
-    def __init__(self, runner: GPUModelRunner, forward: RowsForward) -> None:
-        self.lengths = HostLengths()
-        self._model = runner.model
-        self._states = runner.req_states
-        self._token_counts = runner.sampler.penalties_state.output_bin_counts
-        self._never_sampled = None
-        if (token_ids := runner.masked_token_ids) is not None:
-            vocabulary = token_ids.new_zeros(runner.model_config.get_vocab_size(), dtype=torch.bool)
-            self._never_sampled = vocabulary.index_fill_(0, token_ids, True)
+class Target:
+    def __init__(self, context: StepContext, forward: Forward) -> None:
+        self._context = context
         self._forward = forward
-        self._columns = torch.arange(runner.decode_query_len, device=runner.device)
+        self._never_sampled = None
+        model = context.config.model_config
+        if model.masked_token_ids:
+            never = torch.zeros(model.get_vocab_size(), dtype=torch.bool)
+            never[list(model.masked_token_ids)] = True
+            self._never_sampled = never.to(context.device)
 
-    def run_target(self, rows: StepBuffers) -> None:
-        states, indices = self._states, rows.indices
-        in_query = self._columns < rows.query_lens[:, None]
-        starts = states.num_computed_tokens.gpu.index_select(0, indices) * in_query[:, 0]
-        rows.positions.copy_(starts[:, None] + self._columns)
-        history = states.all_token_ids.gpu
-        newest = history[indices, starts.clamp(max=history.shape[1] - 1).long()][:, None].long()
-        if rows.drafts.shape[1]:
-            drafts = states.draft_tokens.index_select(0, indices)
-            rows.drafts.copy_(drafts.masked_fill(~in_query[:, 1:], -1))
-            newest = torch.cat([newest, rows.drafts.clamp(min=0)], dim=1)
-        rows.input_ids.copy_(newest)
+    def run(self, rows: StepBuffers, lengths: HostLengths | None) -> None:
+        """Device work only, so that it can be captured."""
+        plan = self._prepare(rows, lengths)
+        self._gather(rows, self._forward(self._context.model, plan, rows.input_ids, rows.positions))
 
-        plan = self._forward.plan(rows, self.lengths, rows.positions)
-        hidden = self._forward(self._model, plan, rows.input_ids, rows.positions)
+    def run_eagerly(
+        self, rows: StepBuffers, lengths: HostLengths | None, work: EagerWork, drafter: Drafter
+    ) -> None:
+        """The same rows, with the packed tokens behind them in the one pass."""
+        context, packed, in_rows = self._context, work.packed, rows.positions.numel()
+        plan = self._prepare(rows, lengths)
+        input_ids, next_ids, positions, owners = packed.upload(context)
+        input_ids = torch.cat([rows.input_ids.flatten(), input_ids])
+        positions = torch.cat([rows.positions.flatten(), positions])
+        if plan is not None and self._forward.cache is not None and packed.size:
+            packed.add_to(plan, context, self._forward.cache)
+        embeddings = {}
+        if work.images is not None:
+            in_order = InOrder(context, packed, len(rows.positions))
+            embeddings["inputs_embeds"] = in_order.embed(input_ids, work.images)
+        hidden = self._forward(
+            context.model, plan, input_ids, positions, work.across_dp, **embeddings
+        )
+        self._gather(rows, hidden[:in_rows])
+
+        nans = torch.zeros_like(rows.nans)
+        if len(owners):
+            nans.index_add_(0, owners, _has_nan(hidden[in_rows : in_rows + len(owners)]).int())
+        rows.nans += get_pcp_group().all_reduce(nans)
+        if work.scores_prompts:
+            work.prompt_logprobs = InOrder(context, packed, len(rows.positions)).logprobs(hidden)
+        next_ids = torch.cat([rows.input_ids.flatten(), next_ids])
+        drafter.fill_cache(plan, next_ids, positions, hidden, work.across_dp)
+
+    def _prepare(self, rows: StepBuffers, lengths: HostLengths | None) -> AttentionPlan | None:
+        states, inputs, in_query = self._context.states, rows.inputs, rows.in_query
+        computed = states.num_computed_tokens.gpu.index_select(0, inputs.indices)
+        starts = (computed + inputs.offsets) * in_query[:, 0]
+        rows.positions.copy_(starts[:, None] + rows.columns)
+        tokens = read_clamped(states.all_token_ids.gpu, inputs.indices[:, None], rows.positions)
+        if self._context.width > 1:
+            drafts = states.draft_tokens.index_select(0, inputs.indices)
+            drafted = torch.cat([tokens[:, :1], drafts], dim=1)
+            tokens = torch.where(inputs.samples[:, None], drafted, tokens)
+        rows.input_ids.copy_(tokens * in_query)
+        return self._forward.plan(inputs, lengths, rows.positions, in_query)
+
+    def _gather(self, rows: StepBuffers, hidden: torch.Tensor) -> None:
+        """Only the requests' last rows get logits."""
         rows.hidden_states.flatten(0, 1).copy_(hidden)
-        rows.logits.flatten(0, 1).copy_(self._model.compute_logits(hidden))
+        logits = rows.logits.flatten(0, 1)
+        logits.copy_(self._context.model.compute_logits(hidden[: len(logits)]))
+        # A NaN earlier in a prompt spoils the cache, even if no logit shows it.
+        spoiled = _has_nan(hidden)
+        spoiled = torch.cat([spoiled[: len(logits)] | _has_nan(logits), spoiled[len(logits) :]])
+        by_row = (spoiled.view_as(rows.positions) & rows.in_query).sum(1, dtype=torch.int32)
+        rows.nans.copy_(torch.zeros_like(rows.nans).index_add(0, rows.inputs.owners, by_row))
         if self._never_sampled is not None:
             rows.logits.masked_fill_(self._never_sampled, float("-inf"))
 
-    def sample(self, rows: StepBuffers, random: bool) -> None:
-        """Drafts are greedy, so accepting those that equal the target's own draw is exact."""
-        sampled = self._draw(rows) if random else rows.logits.argmax(dim=-1)
-        rows.sampled.copy_(as_on_first_pcp_rank(sampled))
-        live = rows.query_lens > 0
-        if rows.drafts.shape[1]:
-            accepted = rejection_sampler.count_accepted(rows.sampled, rows.drafts)
-            rows.num_sampled.copy_((accepted + 1) * live)
-        else:
-            rows.num_sampled.copy_(live)
 
-        states, query_lens = self._states, rows.query_lens.int()
-        input_batch.post_update(
-            rows.indices,
-            states.num_computed_tokens.gpu,
-            states.last_sampled_tokens,
-            self._token_counts,
-            rows.sampled,
-            rows.num_sampled,
-            query_lens - rows.num_sampled,
-            F.pad(query_lens.cumsum(0, dtype=torch.int32), (1, 0)),
-            states.all_token_ids.gpu,
-            states.total_len.gpu,
-        )
-
-    def _draw(self, rows: StepBuffers) -> torch.Tensor:
-        def per_query(values: torch.Tensor) -> torch.Tensor:
-            return values[:, None].expand_as(rows.positions).flatten()
-
-        logits, temperature = rows.logits.flatten(0, 1), per_query(rows.temperature)
-        draw.scale_rows_(logits, temperature)
-        min_p.mask_rows_(logits, per_query(rows.min_p))
-        topk_topp.mask_rows_(logits, per_query(rows.top_k), per_query(rows.top_p))
-        drawn = draw.sample_rows(
-            logits, temperature == 0, per_query(rows.seeds), rows.positions.flatten()
-        )
-        return drawn.view_as(rows.positions)
+def _has_nan(vectors: torch.Tensor) -> torch.Tensor:
+    sums = vectors.sum(dim=-1, dtype=torch.float32)
+    return sums != sums  # torchair does not convert `isnan`.

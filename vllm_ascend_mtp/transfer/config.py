@@ -34,10 +34,6 @@ def configure_transfer(config: VllmConfig) -> None:
     _check_sizes(config)
     _deal_whole_blocks(config)
     _check_mooncake()
-    if config.scheduler_config.scheduler_cls is not None:
-        refuse("a KV connector brings its own scheduler", "Remove --scheduler-cls")
-    kind = "Async" if config.scheduler_config.async_scheduling else ""
-    config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{kind}TransferScheduler"
     transfer.kv_connector = _CONNECTOR
     transfer.kv_connector_module_path = f"{_PACKAGE}.connector"
     # A build of Mooncake that lacks this transport takes RDMA or else TCP.

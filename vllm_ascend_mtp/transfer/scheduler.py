@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.outputs import RequestError
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
@@ -60,7 +59,3 @@ class TransferScheduler(Scheduler):
     def _fail(self, request_id: str, error: RequestError) -> None:
         # vLLM's one route from a waiting request to its client. It serves any error.
         self.grammar_compile_error_reqs[request_id] = error
-
-
-class AsyncTransferScheduler(TransferScheduler, AsyncScheduler):
-    pass

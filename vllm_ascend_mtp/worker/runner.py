@@ -1,55 +1,61 @@
-"""vLLM's model runner, with decode steps taken out of its hands."""
+"""vLLM's model runner. It keeps the requests' state, and our pipeline runs the steps."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.distributed import get_dp_group
+from typing_extensions import override
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.utils.mem_utils import DeviceMemoryProfiler
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+from vllm.v1.worker.gpu.eplb_utils import step_eplb_after
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.compat.pcp import AscendPcpManager
+from vllm_ascend_mtp.compat.pcp import UncheckedPcpManager
+from vllm_ascend_mtp.compat.zeroer import ZEROED_AT_A_TIME, BlockZeroer
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
-from vllm_ascend_mtp.step.batch import DecodeBatch, holds_prefill
+from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
+from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.drafters.medusa import HeadSpeculator
-from vllm_ascend_mtp.step.pipeline import DecodeStep
+from vllm_ascend_mtp.step.forward import PagedCache
+from vllm_ascend_mtp.step.output import start_copy
+from vllm_ascend_mtp.step.pipeline import Pipeline, Step
+from vllm_ascend_mtp.step.stages import Stage
+from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.ledger import StepLedger
-from vllm_ascend_mtp.worker.metrics import as_graph_statistics
-
-# Under sequence parallelism vLLM's models tell scattered states from whole ones by their row count,
-# and for one token the two are equal.
-_MIN_SCATTERED_TOKENS = 2
 
 
 class AscendRunner(GPUModelRunner):
+    pipeline: Pipeline
+
+    @override
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        self.settings = Settings.of(vllm_config)
-        self.is_sparse = is_sparse(self.model_config)
-        self.uses_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-        self._decoding: tuple[DecodeBatch, SchedulerOutput] | None = None
-        transfer = vllm_config.kv_transfer_config
-        self._takes_arrivals = transfer is not None and transfer.is_kv_consumer
+        self.pcp_manager = None
+        # On a stream of its own the copy could still be reading when the next step writes.
+        self.output_copy_stream = self.main_stream
+        # CANN would scatter int64 on the AI CPU.
+        self.req_states.draft_tokens = self.req_states.draft_tokens.int()
+        self.ledger = StepLedger(self.parallel_config, lambda: self.pipeline)
+        self._started: tuple[Step, SchedulerOutput] | None = None
 
     @property
-    def pcp_manager_cls(self) -> type[AscendPcpManager]:
-        return AscendPcpManager
+    @override
+    def pcp_manager_cls(self) -> type[UncheckedPcpManager]:
+        return UncheckedPcpManager
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if isinstance(self.speculator, HeadSpeculator):
@@ -57,34 +63,35 @@ class AscendRunner(GPUModelRunner):
                 self.speculator.load_model(self.model)
             self.model_memory_usage += head.consumed_memory
         causal_mask(self.device)
-        largest = min(self.max_num_reqs, self.max_num_tokens)
-        asked = (
-            self.settings.torchair_graph_config.graph_batch_sizes
-            or self.compilation_config.decode_cudagraph_capture_request_sizes
+        layers = self.get_kv_cache_layer_configs().values()
+        block = sum(layer.spec.page_size_bytes for layer in layers) // self.dtype.itemsize
+        self._zeros = torch.zeros(ZEROED_AT_A_TIME * block, dtype=self.dtype, device=self.device)
+        self._context = StepContext(
+            self.vllm_config,
+            self.device,
+            self.model,
+            self.speculator and self.speculator.model,
+            self.model_state,
+            self.req_states,
+            self.sampler,
+            self.structured_outputs_worker,
+            self.prompt_logprobs_worker,
         )
-        sizes = covering(asked or default_sizes(largest), largest)
-        if self.parallel_config.use_sequence_parallel_moe and self.decode_query_len == 1:
-            sizes = covering(
-                [size for size in sizes if size > 1], max(largest, _MIN_SCATTERED_TOKENS)
-            )
-        self.decode_step = DecodeStep(self, sizes, self._reads_lengths_back)
-        self.ledger = StepLedger(self.decode_step)
+        self.pipeline = Pipeline(self._context, cache=None)
 
     def make_visibility(self) -> Visibility:
+        sparse = is_sparse(self.model_config)
         return Visibility(
             cache_shard(self.vllm_config),
             self.cache_config.block_size,
             self.max_model_len,
-            self.max_num_reqs * self.decode_query_len,
-            self._reads_lengths_back,
+            largest_graph_tokens(self.vllm_config),
+            Settings.of(self.vllm_config).lengths == "exact" and not sparse,
             self.device,
-            self.is_sparse,
+            sparse,
         )
 
-    @property
-    def _reads_lengths_back(self) -> bool:
-        return self.settings.lengths == "exact" and not self.is_sparse
-
+    @override
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any
     ) -> None:
@@ -92,134 +99,95 @@ class AscendRunner(GPUModelRunner):
             refuse_model("layers with different kinds of cache")
         if has_kv_transfer_group():
             get_kv_transfer_group().identify(self.model)
+        del self.pipeline
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        visibility = self.make_visibility()
-        self.decode_step.use_cache(visibility)
-        for groups in self.attn_groups + getattr(self.speculator, "attn_groups", []):
-            for group in groups:
-                group.get_metadata_builder(0).visibility = visibility
+        zeroer = BlockZeroer(self.kv_caches, self._zeros)
+        cache = PagedCache(self.make_visibility(), self.block_tables, zeroer)
+        self.pipeline = Pipeline(self._context, cache)
 
+    @override
+    def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        """For vLLM's memory profile, which wants the states that it would sample from."""
+        states = warmup.run_largest_prefill(self.pipeline, num_tokens)
+        return states, states
+
+    @override
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        warmup.run_costliest_sampling(self.pipeline)
+
+    @override
     @torch.inference_mode()
     def execute_model(
-        self,
-        scheduler_output: SchedulerOutput,
-        intermediate_tensors: None = None,
-        dummy_run: bool = False,
-        **kwargs: Any,
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> ModelRunnerOutput | None:
-        scheduled = scheduler_output
-        if scheduled.total_num_scheduled_tokens and not dummy_run:
-            prefills = holds_prefill(scheduled, self.req_states, self._takes_arrivals)
-            prefills, requests = self._agree(prefills, len(scheduled.num_scheduled_tokens))
-            if not prefills:
-                with self.ledger:
-                    self._start_decode_step(scheduled, requests)
-                return None
-            self.decode_step.forget_lengths()
-        return super().execute_model(scheduled, intermediate_tensors, dummy_run, **kwargs)
-
-    @torch.inference_mode()
-    def sample_tokens(
-        self, grammar_output: GrammarOutput | None
-    ) -> AsyncOutput | ModelRunnerOutput | None:
-        decoding, self._decoding = self._decoding, None
-        if decoding is None:
-            return super().sample_tokens(grammar_output)
         with self.ledger:
-            output = self._finish_decode_step(*decoding, grammar_output)
-        self.ledger.close_step()
-        batch, scheduled = decoding
-        output.model_runner_output.cudagraph_stats = as_graph_statistics(
-            self.ledger.export(),
-            scheduled.total_num_scheduled_tokens,
-            batch.size * self.decode_query_len,
-        )
-        return output
+            if not scheduler_output.total_num_scheduled_tokens:
+                return super().execute_model(scheduler_output)
+            self._update_requests(scheduler_output)
+            self.kv_connector.pre_forward(scheduler_output)
+            step = self.pipeline.prepare(scheduler_output)
+            assert step is not None
+            self._run_target(step)
+            self.kv_connector.finish_forward()
+            self._started = step, scheduler_output
+        return None
+
+    @override
+    @torch.inference_mode()
+    @step_eplb_after()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput | None:
+        if self._started is None:  # `execute_model` has failed, and its error is on its way.
+            return None
+        (step, scheduled), self._started = self._started, None
+        prompt_logprobs = step.eager.prompt_logprobs if step.eager else {}
+        output = ModelRunnerOutput(step.batch.req_ids, sampled_token_ids=None, **prompt_logprobs)
+        with self.ledger:
+            pending = start_copy(
+                output,
+                step.batch,
+                *self.pipeline.sample_and_draft(step, grammar_output),
+                main_stream=self.main_stream,
+                copy_stream=self.output_copy_stream,
+                take_kv_transfer_results=self.kv_connector.transfer_results_taker(),
+            )
+            if self.speculator is not None:
+                self._hand_over_drafts(step, scheduled.num_spec_tokens_to_schedule)
+            output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
+        self.ledger.close_step(step, waited_for_grammar=grammar_output is not None)
+        output.cudagraph_stats = self.ledger.export(step, scheduled.total_num_scheduled_tokens)
+        return pending
+
+    @override
+    def take_draft_token_ids(self) -> Any:
+        with self.ledger.between_steps():
+            return super().take_draft_token_ids()
 
     @torch.inference_mode()
+    @step_eplb_after(is_dummy=True)
     def run_idle_step(self) -> None:
-        """Keep the busy DP ranks company in whatever step they take."""
-        prefills, requests = self._agree(False, 0)
-        if prefills:
-            self._dummy_run(self.decode_query_len, uniform_decode=True)
-        elif requests:
-            with self.ledger:
-                self.decode_step.idle(requests)
-            self.ledger.close_step()
+        """Take part in the collectives of whatever step the busy DP ranks take."""
+        with self.ledger:
+            if (step := self.pipeline.prepare(SchedulerOutput.make_empty())) is not None:
+                self._run_target(step)
+                self.pipeline.finish(step, Stage.SAMPLE_GREEDY)
+        self.ledger.close_step(step)
 
-    def _agree(self, prefills: bool, requests: int) -> tuple[bool, int]:
-        """Whether any DP rank has a prefill, and the largest batch. Only hosts take part."""
-        if self.dp_size == 1:
-            return prefills, requests
-        votes = torch.tensor([prefills, requests], dtype=torch.int32)
-        torch.distributed.all_reduce(
-            votes, torch.distributed.ReduceOp.MAX, group=get_dp_group().cpu_group
-        )
-        return bool(votes[0]), int(votes[1])
+    def _update_requests(self, scheduled: SchedulerOutput) -> None:
+        """vLLM does all that precedes a forward pass, and stops there if it sees no tokens."""
+        without_tokens = copy.copy(scheduled)
+        without_tokens.total_num_scheduled_tokens = 0
+        self.kv_connector.set_disabled(True)
+        super().execute_model(without_tokens)
+        self.kv_connector.set_disabled(False)
 
-    def _start_decode_step(self, scheduled: SchedulerOutput, requests: int) -> None:
-        self.draft_tokens_handler.begin_step(scheduled)
-        self.finish_requests(scheduled)
-        self.free_states(scheduled)
-        self.add_requests(scheduled)
-        self.update_requests(scheduled)
-        for req_id, updates in scheduled.encoder_input_updates.items():
-            self.encoder_cache.update_encoder_inputs(req_id, updates)
-        self.block_tables.apply_staged_writes()
-        self.kv_connector.pre_forward(scheduled)
-        batch = self.decode_step.batch(scheduled, requests)
-        self.decode_step.verify(batch)
-        self._decoding = batch, scheduled
+    def _run_target(self, step: Step) -> None:
+        tokens = int((step.batch.leading + step.batch.query_lens).sum())
+        self.eplb.prepare_forward(self.model_config, tokens)
+        self.pipeline.run_target(step)
 
-    def _finish_decode_step(
-        self, batch: DecodeBatch, scheduled: SchedulerOutput, grammar: GrammarOutput | None
-    ) -> AsyncOutput:
-        sampled = self.decode_step.sample(batch, grammar)
-        rows = self.decode_step.live_rows(batch)
-        verified = None
-        if self.speculator is not None:
-            verified = torch.from_numpy(batch.query_lens[: len(batch.req_ids)] - 1)
-            drafts = rows.drafts  # Only their count matters unless a grammar must see them.
-            if batch.has_structured_output_reqs:
-                drafts = self.req_states.draft_tokens.index_select(0, rows.indices)
-            self.draft_tokens_handler.set_draft_tokens(batch, drafts)
-        result = ModelRunnerOutput(req_ids=batch.req_ids, sampled_token_ids=None)
-        output = AsyncOutput(
-            model_runner_output=result,
-            sampler_output=sampled,
-            num_sampled_tokens=sampled.num_sampled,
-            main_stream=self.main_stream,
-            # On a stream of its own the copy could still be reading when the next step writes.
-            copy_stream=self.main_stream,
-            check_ep_fault=False,
-            pending_aux_output=None,
-            num_drafted_tokens_per_req=verified,
-            num_verified_tokens_per_req=verified,
-            take_kv_transfer_results=self.kv_connector.transfer_results_taker(),
-        )
-        self.kv_connector.finish_forward()
-        result.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
-        return output
-
-    def gather_batch_req_state(
-        self, scheduler_output: SchedulerOutput, dummy_run: bool
-    ) -> tuple[BatchReqState | None, int | None]:
-        """The token count given here is what DP ranks agree on and the batch is padded to."""
-        state, uniform = super().gather_batch_req_state(scheduler_output, dummy_run)
-        if state is not None and self.parallel_config.use_sequence_parallel_moe:
-            state = state._replace(num_tokens=max(state.num_tokens, _MIN_SCATTERED_TOKENS))
-        return state, uniform
-
-    def prepare_inputs(
-        self, scheduler_output: SchedulerOutput, state: BatchReqState, *args: Any
-    ) -> InputBatch:
-        unpadded = state._replace(num_tokens=scheduler_output.total_num_scheduled_tokens)
-        return super().prepare_inputs(scheduler_output, unpadded, *args)
-
-    def _get_num_drafted_and_verified(self, batch: InputBatch) -> tuple[torch.Tensor | None, ...]:
-        """The scheduler pads a prompt's last token with placeholders, which are not drafts."""
-        counts = super()._get_num_drafted_and_verified(batch)
-        if counts[0] is None:
-            return counts
-        real = async_tensor_h2d(~batch.is_prefilling_np, device=self.device)
-        return tuple(count * real for count in counts)
+    def _hand_over_drafts(self, step: Step, count: int) -> None:
+        """The scheduler needs only their number, unless a grammar has to see them."""
+        drafts = self.req_states.draft_tokens[:, :count]
+        if step.batch.has_structured_output_reqs:
+            drafts = drafts.index_select(0, self.pipeline.live_rows(step).inputs.indices)
+        self.draft_tokens_handler.set_draft_tokens(step.batch, drafts)

@@ -1,4 +1,4 @@
-"""Runs, before the server reports ready, the largest collectives of a step with prefills.
+"""The largest steps, run once to measure their memory and again before the server is ready.
 
 HCCL sets a communicator up at its first use and grows it with its messages. In mid-service that
 stalls one rank while the others time out.
@@ -6,38 +6,70 @@ stalls one rank while the others time out.
 
 import torch
 from vllm.distributed import get_dcp_group, get_pcp_group
+from vllm.sampling_params import SamplingParams
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 
 from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.moe.layer import AscendMoERunner
-from vllm_ascend_mtp.worker.runner import AscendRunner
+from vllm_ascend_mtp.step.batch import Batch
+from vllm_ascend_mtp.step.packed import Packed
+from vllm_ascend_mtp.step.pipeline import Pipeline, Step
+from vllm_ascend_mtp.step.target import EagerWork
 
 
-def warm_up_prefill(runner: AscendRunner) -> None:
-    tokens = runner.max_num_tokens
-    runner._dummy_run(tokens)
-    warm_up_logits(runner)
-    for layer in runner.model.modules():
+def run_largest_prefill(pipeline: Pipeline, tokens: int) -> torch.Tensor:
+    """The most rows, and `tokens` packed ones. Returns the states of the requests' last rows."""
+    states = pipeline.context.states
+    requests = min(states.max_num_reqs, tokens)
+    batch = Batch.blank(requests, min(tokens // requests, states.max_model_len - 1))
+    step = Step(batch, pipeline.sizes[-1], EagerWork(Packed(batch, at_least=tokens)))
+    pipeline.run_target(step)
+    return pipeline.live_rows(step).hidden_states
+
+
+def run_costliest_sampling(pipeline: Pipeline) -> None:
+    """With every logits processor, and logprobs."""
+    context = pipeline.context
+    batch = Batch.blank(min(context.states.max_num_reqs, pipeline.sizes[-1]))
+    for index in batch.indices.tolist():
+        context.sampler.add_request(index, SamplingParams.for_sampler_warmup())
+    context.sampler.upload()
+    step = Step(batch, pipeline.sizes[-1])
+    pipeline.run_target(step)
+    pipeline.sample_and_draft(step, grammar=None)
+
+
+def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
+    context = pipeline.context
+    tokens = context.states.max_num_batched_tokens
+    run_largest_prefill(pipeline, tokens)
+    tokens += pipeline.sizes[-1] * context.width
+    warm_up_logits(pipeline)
+    for layer in context.model.modules():
         if isinstance(layer, AscendMoERunner):
             layer.warm_up_dispatch(tokens)
             break
-    get_pcp_group().all_gather(_hidden_states(runner, tokens), dim=0)
+    get_pcp_group().all_gather(_hidden_states(pipeline, tokens), dim=0)
     if (dcp := get_dcp_group()).world_size > 1:
-        group = runner.kv_cache_config.kv_cache_groups[0]
+        specs = cache.kv_cache_groups[0].kv_cache_specs.values()
         # One layer's entry: K and V in one page, or MLA's two caches with a page size each.
-        entry_bytes = sum(
-            {spec.page_size_bytes // spec.block_size for spec in group.kv_cache_specs.values()}
-        )
-        share = context_workspace(runner.vllm_config) // dcp.world_size
-        dcp.all_gather(torch.zeros(share, entry_bytes, dtype=torch.int8, device=runner.device), 0)
+        entry_bytes = sum({spec.page_size_bytes // spec.block_size for spec in specs})
+        share = context_workspace(context.config) // dcp.world_size
+        dcp.all_gather(torch.zeros(share, entry_bytes, dtype=torch.int8, device=context.device), 0)
+    for size in reversed(pipeline.sizes):  # The smaller graphs then fit in the largest one's pool.
+        pipeline.run_padding(size, capture)
 
 
-def warm_up_logits(runner: AscendRunner) -> None:
-    verify_rows = runner.max_num_reqs * runner.decode_query_len
-    rows = max(verify_rows, min(PROMPT_LOGPROB_ROWS, runner.max_num_tokens))
-    runner.model.compute_logits(_hidden_states(runner, rows))
+def warm_up_logits(pipeline: Pipeline) -> None:
+    states = pipeline.context.states
+    tokens = states.max_num_batched_tokens
+    pipeline.context.model.compute_logits(
+        _hidden_states(pipeline, min(PROMPT_LOGPROB_ROWS, tokens))
+    )
 
 
-def _hidden_states(runner: AscendRunner, tokens: int) -> torch.Tensor:
-    width = runner.model_config.get_hidden_size()
-    return torch.zeros(tokens, width, dtype=runner.dtype, device=runner.device)
+def _hidden_states(pipeline: Pipeline, tokens: int) -> torch.Tensor:
+    model = pipeline.context.config.model_config
+    shape = tokens, model.get_hidden_size()
+    return torch.zeros(shape, dtype=model.dtype, device=pipeline.context.device)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -22,12 +22,13 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_ascend_mtp import layers
 from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import steadied
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.runner import AscendRunner
-from vllm_ascend_mtp.worker.warmup import warm_up_prefill
+from vllm_ascend_mtp.worker.warmup import warm_up
 
 logger = init_logger("vllm.ascend_mtp")
 
@@ -36,14 +37,18 @@ class AscendWorker(Worker):
     model_runner: AscendRunner
 
     def step_ledger(self) -> dict[str, int | None]:
-        """Cumulative counts over this worker's decode steps. None is a count it cannot take."""
+        """Cumulative counts over this worker's steps. None is a count that it cannot take."""
         return self.model_runner.ledger.report()
 
+    def every_step_ledger(self) -> dict[str, int | None]:
+        """The same, under the name for which a server asks all its DP engines."""
+        return self.step_ledger()
+
     def captured_graphs(self) -> list[dict[str, Any]]:
-        return [asdict(graph) for graph in self.model_runner.decode_step.captured]
+        return [asdict(graph) for graph in self.model_runner.pipeline.stages.captured]
 
     def bypass_graphs(self, bypass: bool) -> None:
-        self.model_runner.decode_step.bypasses_graphs = bypass
+        self.model_runner.pipeline.stages.bypasses_graphs = bypass
 
     def init_device(self) -> None:
         rebindings.apply()
@@ -71,31 +76,32 @@ class AscendWorker(Worker):
         available = super().determine_available_memory()
         if self.cache_config.kv_cache_memory_bytes:
             return available
-        # The graphs keep a pool of their own, as large as the largest decode step.
+        # The graphs keep a pool of their own, as large as the largest graph's step.
         torch_npu.npu.reset_peak_memory_stats()
         before = torch_npu.npu.memory_allocated()
         visibility = self.model_runner.make_visibility()
-        self.model_runner.decode_step.profile()
+        pipeline = self.model_runner.pipeline
+        pipeline.run_padding(pipeline.sizes[-1])
         del visibility
         available -= torch_npu.npu.max_memory_allocated() - before
-        if self.model_runner.settings.torchair_graph_config.use_cached_graph:
+        if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
             return steadied(available)
         return available
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        runner, started = self.model_runner, time.perf_counter()
+        pipeline, started = self.model_runner.pipeline, time.perf_counter()
+        uses_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         with set_current_vllm_config(self.vllm_config):
-            warm_up_prefill(runner)
-            runner.decode_step.warm_up(capture=runner.uses_graphs)
+            warm_up(pipeline, self.model_runner.kv_cache_config, capture=uses_graphs)
         torch_npu.npu.synchronize()
-        if runner.uses_graphs:
+        if uses_graphs:
             logger.info(
-                "Captured %d %s graphs in %.1f s, for batches of %s requests.",
-                len(runner.decode_step.graphs),
-                runner.decode_step.graphs.mode,
+                "Captured %d %s graphs in %.1f s, for steps of %s rows.",
+                len(pipeline.stages.graphs),
+                pipeline.stages.graphs.mode,
                 time.perf_counter() - started,
-                runner.decode_step.sizes,
+                pipeline.sizes,
             )
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
+from typing_extensions import override
 from vllm.config import SpeculativeConfig, VllmConfig
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.step.buffers import StepBuffers
-from vllm_ascend_mtp.step.drafters.common import last_accepted, store_drafts
+from vllm_ascend_mtp.step.drafters.base import Drafter, last_accepted
 from vllm_ascend_mtp.step.drafters.heads import read_head
+from vllm_ascend_mtp.step.lengths import DeviceLengths
 
 
 class MedusaConfig(SpeculatorConfig):
@@ -40,43 +39,29 @@ class MedusaConfig(SpeculatorConfig):
 
 
 class HeadSpeculator(BaseSpeculator):
-    """vLLM's speculator in steps with a prefill, and the decode step's drafter in the others."""
+    """vLLM's runner wants a speculator. This one only holds the heads."""
 
     def __init__(self, config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
         self.model = read_head(config.speculative_config)
-        self._draft_tokens = req_states.draft_tokens
 
     def load_model(self, target: Any) -> None:
         self.model.attach(getattr(target, "language_model", target))
 
     def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
-        """The decode step's graphs hold the head."""
+        """The pipeline's graphs hold the heads."""
 
     def capture(self) -> None:
-        """The decode step's graphs hold the head."""
+        """The pipeline's graphs hold the heads."""
 
-    def propose(
-        self,
-        input_batch: InputBatch,
-        attn_metadata: object,
-        slot_mappings: object,
-        last_hidden_states: torch.Tensor,
-        aux_hidden_states: object,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        last_sampled: torch.Tensor,
-        *args: object,
-        **kwargs: object,
-    ) -> torch.Tensor:
-        ends = input_batch.query_start_loc[1 : input_batch.num_reqs + 1]
-        states = last_hidden_states.index_select(0, ends - 1 - num_rejected)
-        return self.model(states, last_sampled.index_select(0, input_batch.idx_mapping)[:, 0])
+    def propose(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("The pipeline drafts, not vLLM's runner.")
 
-    def set_lengths(self, visibility: Visibility, verified: list[int], ends: np.ndarray) -> None:
-        """A head attends to nothing."""
 
-    def draft(self, rows: StepBuffers) -> None:
-        picked = last_accepted(rows)
+class MedusaDrafter(Drafter):
+    @override
+    def draft(self, rows: StepBuffers, lengths: DeviceLengths) -> None:
+        last_rows = rows.last_rows
+        picked = last_accepted(last_rows)
         states = rows.hidden_states.flatten(0, 1).index_select(0, picked)
-        tokens = rows.sampled.flatten().index_select(0, picked)
-        store_drafts(self._draft_tokens, rows, self.model(states, tokens))
+        tokens = last_rows.sampled.flatten().index_select(0, picked)
+        self._store(last_rows, self._context.draft_model(states, tokens))

@@ -2,73 +2,92 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import torch
+from typing_extensions import override
+from vllm.forward_context import DPMetadata
 
 from vllm_ascend_mtp.attention.plan import AttentionPlan
-from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.attention.sparse import drafts_share_selection
+from vllm_ascend_mtp.sampling.indexing import read_clamped
 from vllm_ascend_mtp.step.buffers import StepBuffers
-from vllm_ascend_mtp.step.drafters.common import last_accepted, store_drafts
-from vllm_ascend_mtp.step.forward import RowsForward
+from vllm_ascend_mtp.step.context import StepContext
+from vllm_ascend_mtp.step.drafters.base import Drafter, last_accepted
+from vllm_ascend_mtp.step.forward import Forward
+from vllm_ascend_mtp.step.lengths import DeviceLengths
 
 
-class MtpDrafter:
-    def __init__(self, model: Any, forward: RowsForward, draft_tokens: torch.Tensor) -> None:
-        self._model = model
-        (layer,) = model.model.layers.values()
+class MtpDrafter(Drafter):
+    def __init__(self, context: StepContext, forward: Forward) -> None:
+        super().__init__(context)
+        self._model = context.draft_model
+        (layer,) = self._model.model.layers.values()
         self._head = layer.shared_head.head
         self._forward = forward
-        self._draft_tokens = draft_tokens
-        self._lengths = [HostLengths() for _ in range(draft_tokens.shape[1])]
+        self._shares_selection = drafts_share_selection(context.config)
 
-    def set_lengths(self, visibility: Visibility, verified: list[int], ends: np.ndarray) -> None:
-        self._lengths[0].values = verified
-        for step, lengths in enumerate(self._lengths[1:]):
-            lengths.values = visibility.lengths(ends + step, 1) if visibility.exact else verified
-
-    def draft(self, rows: StepBuffers) -> None:
-        # The first pass redoes every verified position from the target's states, so that the
-        # drafter's cache keeps nothing that it guessed.
-        first = self._forward.plan(rows, self._lengths[0], rows.positions)
-        states = self._pass(first, rows.sampled, rows.positions, rows.hidden_states.flatten(0, 1))
-        picked = last_accepted(rows)
+    @override
+    def draft(self, rows: StepBuffers, lengths: DeviceLengths) -> None:
+        first, states = self._first_pass(rows, lengths)
+        last_rows = rows.last_rows
+        inputs, picked = last_rows.inputs, last_accepted(last_rows)
         states = states.index_select(0, picked)
-        positions = rows.positions.flatten().index_select(0, picked)[:, None]
-        selection = self._shared_selection(first, picked)
+        accepted = rows.positions.flatten().index_select(0, picked)[:, None]
+        selection = None
+        if self._shares_selection and first and first.sparse and first.sparse.selection is not None:
+            selection = first.sparse.selection.index_select(0, picked)
 
         drafts = [self._best_token(states)]
-        for step in range(1, len(self._lengths)):
-            ahead = self._positions(positions, step)
-            plan = self._forward.plan(rows, self._lengths[step], ahead)
-            if selection is not None and plan is not None and plan.sparse is not None:
+        for ahead in range(1, self._context.width - 1):
+            # In mid-prompt the guesses would overwrite the entries of the tokens that follow.
+            positions, written = self._positions(accepted, ahead), inputs.samples[:, None]
+            plan = self._forward.plan(inputs, lengths.of_pass(ahead), positions, written)
+            if selection is not None and plan and plan.sparse:
                 plan.sparse.selection, plan.sparse.keeps_selection = selection, True
-            states = self._pass(plan, drafts[-1], ahead, states)
+            states = self._pass(plan, drafts[-1], positions, states)
             drafts.append(self._best_token(states))
-        store_drafts(self._draft_tokens, rows, torch.cat(drafts, dim=1))
+        self._store(last_rows, torch.cat(drafts, dim=1))
 
-    def _positions(self, accepted: torch.Tensor, step: int) -> torch.Tensor:
-        return accepted + step
+    @override
+    def fill_cache(
+        self,
+        plan: AttentionPlan | None,
+        next_ids: torch.Tensor,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        across_dp: DPMetadata | None,
+    ) -> None:
+        """The plan covers the rows too, whose entries the first pass will write again."""
+        self._pass(plan, next_ids, positions, hidden_states, across_dp)
 
-    def _shared_selection(
-        self, first: AttentionPlan | None, picked: torch.Tensor
-    ) -> torch.Tensor | None:
-        if first is None or first.sparse is None or not self._forward.drafts_share_selection:
-            return None
-        assert first.sparse.selection is not None
-        return first.sparse.selection.index_select(0, picked)
+    def _first_pass(
+        self, rows: StepBuffers, lengths: DeviceLengths
+    ) -> tuple[AttentionPlan | None, torch.Tensor]:
+        """Redoes each position that stands from the target's state, so no guess stays cached.
+
+        The token that follows is in the history by now, be it the prompt's or a sampled one.
+        """
+        states, inputs, following = self._context.states, rows.inputs, rows.positions + 1
+        total = states.total_len.gpu.index_select(0, inputs.indices)
+        stands = rows.in_query & (following < total[:, None])
+        next_ids = read_clamped(states.all_token_ids.gpu, inputs.indices[:, None], following)
+        plan = self._forward.plan(inputs, lengths.of_pass(0), rows.positions, stands)
+        hidden = rows.hidden_states.flatten(0, 1)
+        return plan, self._pass(plan, next_ids * stands, rows.positions, hidden)
+
+    def _positions(self, accepted: torch.Tensor, ahead: int) -> torch.Tensor:
+        return accepted + ahead
 
     def _pass(
         self,
         plan: AttentionPlan | None,
-        next_tokens: torch.Tensor,
+        next_ids: torch.Tensor,
         positions: torch.Tensor,
         states: torch.Tensor,
+        across_dp: DPMetadata | None = None,
     ) -> torch.Tensor:
         """The normed states, which both the head and the next pass take."""
-        return self._forward(self._model, plan, next_tokens, positions, hidden_states=states)[1]
+        forward = self._forward
+        return forward(self._model, plan, next_ids, positions, across_dp, hidden_states=states)[1]
 
     def _best_token(self, states: torch.Tensor) -> torch.Tensor:
         """Under TP the ranks exchange their best logits, not the vocabulary."""

@@ -1,0 +1,51 @@
+"""Patches of vLLM outside its workers: in the engine's core, and in the server's client of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.config import SchedulerConfig, VllmConfig
+from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.metrics.stats import SchedulerStats
+
+EVERY_LEDGER = "every_step_ledger"
+
+
+@dataclass(frozen=True, slots=True)
+class StepStats(CUDAGraphStat):
+    ledger: dict[str, int] = field(default_factory=dict, compare=False)
+    plain_forms: list[str] = field(default_factory=list, compare=False)
+
+
+def widen_graph_statistics() -> None:
+    """They are the one part of a step's output that reaches the server's loggers untouched."""
+    SchedulerStats.__annotations__["cudagraph_stats"] = StepStats | None
+
+
+def extend_scheduler(extended: Callable[[type, VllmConfig], type]) -> None:
+    """`scheduler_cls` names one class, so features that each set it would exclude each other."""
+    stock = SchedulerConfig.get_scheduler_cls
+
+    def get_scheduler_cls(config: SchedulerConfig) -> Callable[..., Any]:
+        def build(vllm_config: VllmConfig, **others: Any) -> Any:
+            return extended(stock(config), vllm_config)(vllm_config=vllm_config, **others)
+
+        return build
+
+    if stock.__module__ != __name__:
+        SchedulerConfig.get_scheduler_cls = get_scheduler_cls
+
+
+def gather_every_ledger() -> None:
+    """Under DP, vLLM passes on only the first engine's answers to a call."""
+    stock = AsyncMPClient.collective_rpc_async
+
+    async def call(client: AsyncMPClient, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        if method != EVERY_LEDGER:
+            return await stock(client, method, *args, **kwargs)
+        engines = await client.call_utility_all_async("collective_rpc", method)
+        return [ledger for ledgers in engines for ledger in ledgers]
+
+    if stock.__module__ != __name__:
+        AsyncMPClient.collective_rpc_async = call

@@ -1,0 +1,97 @@
+"""What the plugin adds to whichever scheduler a server runs."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from vllm_ascend_mtp.config.refusals import refuse
+
+logger = init_logger("vllm.ascend_mtp")
+
+_NAN = RequestError(
+    "nan_in_logits",
+    "The model's output for this request holds NaN, so the request was stopped. "
+    "The checkpoint may be damaged, or its activations may overflow.",
+)
+
+
+def extended(chosen: type, config: VllmConfig) -> type:
+    if not issubclass(chosen, Scheduler):
+        refuse(f"{chosen.__name__} does not extend vLLM's Scheduler", "Derive it from that class")
+    additions: list[type] = [NanScheduler]
+    if config.kv_transfer_config is not None:
+        from vllm_ascend_mtp.transfer.scheduler import TransferScheduler
+
+        additions.append(TransferScheduler)
+    return type(chosen.__name__, (*additions, chosen), {})
+
+
+class NanScheduler(Scheduler):
+    """Ends a request whose step gave NaN, and lets nothing that it wrote reach another.
+
+    Attention multiplies the tokens that it hides by zero, so one NaN spoils a whole chunk, and
+    vLLM enters a chunk's blocks in the prefix cache as soon as it schedules them.
+    """
+
+    @override
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._prefilled: dict[int, dict[str, set[int]]] = {}
+        """For each step in flight, the blocks that each prompt writes. The request may be gone."""
+
+    @override
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        requests = map(self.requests.__getitem__, scheduler_output.num_scheduled_tokens)
+        prefilled = {
+            request.request_id: self._blocks(request, request.num_computed_tokens)
+            for request in requests
+            if request.num_computed_tokens + 1 < request.num_tokens
+        }
+        if prefilled:
+            self._prefilled[id(scheduler_output)] = prefilled
+        super()._update_after_schedule(scheduler_output)
+
+    @override
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        prefilled = self._prefilled.pop(id(scheduler_output), {})
+        nans = model_runner_output.num_nans_in_logits or {}
+        # In the order of scheduling, in which a block's writer precedes those who share it.
+        for name in filter(nans.get, scheduler_output.num_scheduled_tokens):
+            self._contain(name, prefilled.get(name, set()))
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def _contain(self, name: str, spoiled: set[int]) -> None:
+        request = self.requests.get(name)
+        if request and not (request.is_finished() or _is_dropped(request)):
+            logger.error("Request %s gave NaN, and is stopped.", name)
+            self.grammar_compile_error_reqs[name] = _NAN  # vLLM's route for any such error.
+            request.drop_stale_output = True
+            computed = request.num_computed_tokens - request.num_in_flight_tokens
+            spoiled |= self._blocks(request, max(computed, 0))
+        self.kv_cache_manager.evict_blocks(spoiled)
+        for other in [each for each in self.running if spoiled & self._blocks(each, 0)]:
+            # Those that share the blocks start again, and what they have in flight is dropped.
+            self.running.remove(other)
+            self._preempt_request(other, time.monotonic(), drop_stale_output=True)
+
+    def _blocks(self, request: Request, first_token: int) -> set[int]:
+        (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
+        return set(blocks[first_token // self.block_size :])
+
+
+def _is_dropped(request: Request) -> bool:
+    """Whether this step's output for the request will be thrown away."""
+    return request.drop_stale_output and request.num_stale_output_tokens > 0

@@ -1,0 +1,55 @@
+"""From logits to the request state: draw the tokens, accept drafts, and note what stands.
+
+Drafts are greedy. Every query draws the target's token just as plain sampling would, and drafts
+stand while they equal those draws. A draft is thus accepted with its target probability, and a
+miss is a draw from the rest: exact rejection sampling, with the same tokens as without drafts.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
+from vllm_ascend_mtp.sampling.indexing import add_at_, put_where_
+from vllm_ascend_mtp.step.buffers import StepBuffers
+from vllm_ascend_mtp.step.context import StepContext
+from vllm_ascend_mtp.step.forward import as_on_first_pcp_rank
+
+
+def sample_and_commit(context: StepContext, rows: StepBuffers, random: bool) -> None:
+    """`rows` are the last rows. Device work only, so that it can be captured."""
+    sampled = as_on_first_pcp_rank((_draw(rows) if random else rows.logits.argmax(dim=-1)).int())
+    counts = rows.inputs.samples.int()
+    if context.width > 1:
+        counts = counts * (1 + count_accepted(sampled, rows.input_ids[:, 1:], rows.in_query[:, 1:]))
+    rows.results.copy_(torch.cat([sampled, counts[:, None], rows.nans[:, None]], dim=1))
+
+    states, indices = context.states, rows.inputs.indices
+    stands, places = rows.columns < counts[:, None], rows.positions + 1
+    history = states.all_token_ids.gpu
+    index = indices[:, None], places.clamp(max=history.shape[1] - 1)
+    put_where_(history, index, stands & (places < history.shape[1]), sampled)
+    states.total_len.gpu.index_add_(0, indices, counts)
+    states.num_computed_tokens.gpu.index_add_(0, indices, rows.inputs.advance + counts)
+    token_counts = context.sampler.penalties_state.output_bin_counts
+    add_at_(token_counts, (indices[:, None], sampled * stands), stands)
+
+
+def count_accepted(sampled: torch.Tensor, drafts: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """How many leading `real` ones of `[rows, K]` drafts equal the `[rows, 1 + K]` sampled."""
+    misses = ((sampled[:, :-1] != drafts) | ~real).cumsum(1, dtype=torch.int32)
+    return (misses == 0).sum(1, dtype=torch.int32)
+
+
+def _draw(rows: StepBuffers) -> torch.Tensor:
+    def per_query(values: torch.Tensor) -> torch.Tensor:
+        return values[:, None].expand_as(rows.positions).flatten()
+
+    inputs, logits = rows.inputs, rows.logits.flatten(0, 1)
+    temperature = per_query(inputs.temperature)
+    draw.scale_rows_(logits, temperature)
+    min_p.mask_rows_(logits, per_query(inputs.min_p))
+    topk_topp.mask_rows_(logits, per_query(inputs.top_k), per_query(inputs.top_p))
+    positions = rows.positions.flatten().long()
+    drawn = draw.sample_rows(logits, temperature == 0, per_query(inputs.seeds), positions)
+    return drawn.view_as(rows.positions)

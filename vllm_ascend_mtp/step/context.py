@@ -1,0 +1,34 @@
+"""What the pipeline takes from vLLM's runner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.model_states.interface import ModelState
+from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
+from vllm.v1.worker.gpu.states import RequestState
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+from vllm_ascend_mtp.compat.sampler import StepSampler
+
+
+@dataclass(frozen=True)
+class StepContext:
+    config: VllmConfig
+    device: torch.device
+    model: Any
+    draft_model: Any
+    """The MTP layer, the Medusa heads, or None."""
+    model_state: ModelState
+    states: RequestState
+    sampler: StepSampler
+    grammars: StructuredOutputsWorker
+    prompt_logprobs: PromptLogprobsWorker
+
+    @property
+    def width(self) -> int:
+        """The tokens in a row."""
+        return 1 + self.config.num_speculative_tokens

@@ -1,0 +1,82 @@
+"""Where attention learns each row's length: from the device, as a bound, or read back."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vllm_ascend_mtp.attention.bounds import Bounds
+from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.step.batch import Batch
+from vllm_ascend_mtp.step.context import StepContext
+
+
+class DeviceLengths:
+    """The sparse operators, and attention in a torchair graph, ask nothing of the host."""
+
+    waits_before_drafting = False
+    reads = 0
+
+    def of_pass(self, ahead: int) -> HostLengths | None:
+        """0 is for the rows, in target and drafter alike. The later draft passes count from 1."""
+        return None
+
+    def before_target(self, batch: Batch, size: int) -> None:
+        """Whatever `of_pass` gave for this step's graphs now gets its values."""
+
+    def before_drafting(self, batch: Batch, size: int) -> None:
+        """Called where drafting is a graph of its own, as `waits_before_drafting` makes it."""
+
+    def read_back(self, batch: Batch) -> None:
+        """Catch up with steps that other lengths have served."""
+
+
+class BoundedLengths(DeviceLengths):
+    """The host gives an upper bound, and a mask made on the device hides the rest."""
+
+    def __init__(self, context: StepContext, visibility: Visibility) -> None:
+        self._context = context
+        self._visibility = visibility
+        self._bounds = Bounds(visibility.max_entries)
+        self._passes = [HostLengths() for _ in range(context.width)]
+
+    def of_pass(self, ahead: int) -> HostLengths:
+        return self._passes[ahead]
+
+    def before_target(self, batch: Batch, size: int) -> None:
+        ends = _row_starts(batch, batch.computed, size) + 2 * self._context.width
+        self._passes[0].values = bounds = self._bounds.covering(self._visibility.shard.count(ends))
+        for lengths in self._passes[1:]:
+            lengths.values = bounds[: self._context.states.max_num_reqs]
+
+
+class ReadBackLengths(BoundedLengths):
+    """Exact, for which the host waits once a step to see how many drafts were accepted."""
+
+    def __init__(self, context: StepContext, visibility: Visibility) -> None:
+        super().__init__(context, visibility)
+        self.waits_before_drafting = context.width > 1
+        self._computed = context.states.num_computed_tokens_np
+
+    def before_target(self, batch: Batch, size: int) -> None:
+        computed = np.where(batch.is_prefilling, batch.computed, self._computed[batch.indices])
+        self._starts = _row_starts(batch, computed, size)
+        self._passes[0].values = self._visibility.lengths(self._starts, self._context.width)
+
+    def before_drafting(self, batch: Batch, size: int) -> None:
+        self.read_back(batch)
+        ends = self._starts[: self._context.states.max_num_reqs] + 1
+        ends[: len(batch)][batch.samples] = self._computed[batch.indices[batch.samples]]
+        for ahead, lengths in enumerate(self._passes[1:]):
+            lengths.values = self._visibility.lengths(ends + ahead, 1)
+
+    def read_back(self, batch: Batch) -> None:
+        if self.waits_before_drafting and batch.samples.any():
+            self.reads += 1
+            self._computed = self._context.states.num_computed_tokens.gpu.cpu().numpy()
+
+
+def _row_starts(batch: Batch, computed: np.ndarray, size: int) -> np.ndarray:
+    starts, rows = np.zeros(size, np.int64), batch.rows
+    starts[: len(rows.owners)] = computed.take(rows.owners) + rows.offsets
+    return starts

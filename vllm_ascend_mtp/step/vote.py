@@ -1,0 +1,27 @@
+"""How DP ranks agree on a step, since each takes part in the others' MoE layers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from vllm.config import ParallelConfig
+from vllm.distributed import get_dp_group
+
+
+class Vote(NamedTuple):
+    rows: int
+    is_eager: bool
+    holds_prefill: bool
+    packed_tokens: list[int]
+    """By DP rank."""
+
+
+def agree(own: Vote, parallel: ParallelConfig) -> Vote:
+    """The largest of every rank's wishes. Only the hosts take part."""
+    if parallel.data_parallel_size == 1:
+        return own
+    votes = torch.tensor([*own[:-1], *own.packed_tokens], dtype=torch.int32)
+    torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX, get_dp_group().cpu_group)
+    rows, is_eager, holds_prefill, *packed_tokens = votes.tolist()
+    return Vote(rows, bool(is_eager), bool(holds_prefill), packed_tokens)
