@@ -4,12 +4,14 @@ import importlib.util
 import json
 import os
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from tests.harness import faults
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.step import batch
 from vllm_ascend_mtp.step.pipeline import Pipeline
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.worker import AscendWorker
@@ -25,6 +27,7 @@ class ObservedWorker(AscendWorker):
 
     def compile_or_warm_up_model(self):
         times = super().compile_or_warm_up_model()
+        self._count_hook_calls()
         if probe.attached is not None and (seed := os.environ.get("LATE_SEED")):
             runtime.native().run_late(int(seed))
         return times
@@ -89,6 +92,40 @@ class ObservedWorker(AscendWorker):
 
     def draft_counts_beside_prefills(self):
         return sorted(self.mixes)
+
+    def watch_prompt(self, packed):
+        """Note the next prompt's blocks. If `packed`, it gets no rows but its last."""
+        pipeline, cut = self.model_runner.pipeline, batch.cut
+        self._unpatch = partial(setattr, batch, "cut", cut)
+        if packed:
+            batch.cut = lambda leading, lens, width, max_rows: cut(leading, lens, width, len(lens))
+
+        def note(step, rows):
+            blocks = pipeline.cache.tables.on_host[step.batch.indices[0]].tolist()
+            self._prompt = blocks, int(step.batch.leading[0]) + 1
+
+        self.watch_steps(note)
+
+    def watched_prompt(self):
+        """Each cache's entries for it."""
+        self._unpatch()
+        self.stop_watching()
+        blocks, length = self._prompt
+        return {
+            name: cache[torch.tensor(blocks)].cpu().flatten(0, 2)[:length].float().tolist()
+            for name, cache in self.model_runner.kv_caches_by_layer.items()
+        }
+
+    def stop_zeroing(self):
+        self.model_runner.pipeline.cache.zeroer.zero = lambda blocks: None
+
+    def hook_calls(self):
+        return self._hook_calls
+
+    def _count_hook_calls(self):
+        self._hook_calls, balancer = Counter(), self.model_runner.eplb
+        balancer.prepare_forward = lambda *args: self._hook_calls.update(["prepare_forward"])
+        balancer.step = lambda is_dummy, is_profile: self._hook_calls.update(["step"])
 
     def cache_entries(self):
         """How many tokens the first layer's cache has ever been given."""

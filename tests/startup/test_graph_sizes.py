@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
-from vllm_ascend_mtp.graphs.sizes import covering, default_sizes
+from tests.harness.command import config_of
+from tests.harness.server import mtp
+from vllm_ascend_mtp.graphs.sizes import default_sizes, graph_sizes
 
 
 @pytest.mark.parametrize("max_requests", [1, 2, 3, 7, 28, 100, 256, 1000])
@@ -13,6 +17,25 @@ def test_every_batch_has_a_graph_with_bounded_padding(max_requests):
         assert padded < (2 if requests <= 8 else 1.5) * requests
 
 
-def test_the_largest_batch_joins_the_sizes_asked_for():
-    assert covering([4, 1, 2, 4000], max_requests=7) == [1, 2, 4, 7]
-    assert covering([], max_requests=3) == [3]
+def asking(*sizes):
+    return "--compilation-config", json.dumps({"decode_cudagraph_capture_request_sizes": sizes})
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ((), [1, 2, 4, 8, 12, 16, 32, 48, 80]),
+        (asking(4, 1, 2, 4000), [1, 2, 4, 16, 32, 48, 80]),
+        (asking(16), [16, 80]),
+        (("--additional-config", '{"graph_prefill_tokens": 0}'), [1, 2, 4, 8, 12, 16]),
+        (("--max-num-batched-tokens", 64, *asking(1)), [1, 16, 32]),
+    ],
+)
+def test_the_largest_batch_and_room_for_prompts_join_the_sizes(demo_model, flags, sizes):
+    assert graph_sizes(config_of(demo_model, *mtp(3), "--max-num-seqs", 16, *flags)) == sizes
+
+
+@pytest.mark.parametrize("tokens", [-1, 2.5, "256", True])
+def test_the_room_for_prompts_is_a_count(demo_model, tokens):
+    with pytest.raises(ValueError, match='"graph_prefill_tokens" is'):
+        config_of(demo_model, "--additional-config", json.dumps({"graph_prefill_tokens": tokens}))
