@@ -1,4 +1,4 @@
-"""Measures steady decode steps through the real engine, and prints a table and a plot."""
+"""Measures steady decode steps, and all steps under arrivals, through the real engine."""
 
 from __future__ import annotations
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-ACL, TORCHAIR, BASELINE = MODES = "acl", "torchair", "baseline"
+ACL, TORCHAIR, EXACT, BASELINE = MODES = "acl", "torchair", "exact", "baseline"
 BASELINE_IS = 'this plugin with lengths: "exact" and an eager drafter; it is not vllm-ascend'
+EXACT_IS = 'this plugin with lengths: "exact" and the drafter in its graphs'
 
 GREEDY = "greedy"
 SAMPLING: dict[str, dict[str, Any]] = {
@@ -23,6 +24,8 @@ class Load:
     batch: int
     context: int
     sampling: str = GREEDY
+    arrivals: bool = False
+    """Requests come and go, with prompts of up to `context` tokens, and every step is measured."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ class Engine:
         longest = max(load.context for load in self.loads)
         speculation = {"method": "mtp", "num_speculative_tokens": self.drafts}
         options = graph_options(TORCHAIR if self.mode == TORCHAIR else ACL, sizes)
-        if self.mode == BASELINE:
+        if self.mode in (EXACT, BASELINE):
             options["additional_config"] = {"lengths": "exact"}
+        if self.mode == BASELINE:
             speculation["enforce_eager"] = True
         return options | {
             "speculative_config": speculation,
@@ -53,9 +57,10 @@ class Engine:
 def engines(
     modes: list[str], drafts: list[int], batches: list[int], contexts: list[int]
 ) -> list[Engine]:
-    """Every batch at every context, and each kind of sampling at the middle K and batch."""
+    """Every batch at every context, and at the middle K and batch each sampling and arrivals."""
     grid = tuple(Load(batch, context) for batch in batches for context in contexts)
     kinds = tuple(Load(middle(batches), contexts[0], kind) for kind in SAMPLING if kind != GREEDY)
+    kinds += tuple(Load(middle(batches), context, arrivals=True) for context in contexts)
     return [
         Engine(mode, k, grid + kinds if k == middle(drafts) else grid)
         for k in drafts

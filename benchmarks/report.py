@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tabulate import tabulate
 
-from benchmarks.cases import BASELINE, BASELINE_IS, GREEDY
+from benchmarks.cases import BASELINE, BASELINE_IS, EXACT, EXACT_IS, GREEDY
 from benchmarks.measure import Result
 
 _SIMULATED = (
@@ -16,7 +16,8 @@ _SIMULATED = (
 def text(results: list[Result]) -> str:
     baselines = {(r.drafts, r.load): r for r in results if r.mode == BASELINE}
     ordered = sorted(results, key=lambda r: (r.drafts, r.load.batch, r.load.context))
-    greedy = [r for r in ordered if r.load.sampling == GREEDY]
+    arrivals = [r for r in ordered if r.load.arrivals]
+    greedy = [r for r in ordered if r.load.sampling == GREEDY and not r.load.arrivals]
     others = sorted(
         (r for r in ordered if r.load.sampling != GREEDY), key=lambda r: r.load.sampling
     )
@@ -33,7 +34,10 @@ def text(results: list[Result]) -> str:
     return "\n\n".join(
         [
             *([_SIMULATED] if results[0].simulated else []),
-            f"Means for a steady decode step. The baseline is {BASELINE_IS}.",
+            f"The baseline is {BASELINE_IS}. The mode `{EXACT}` is {EXACT_IS}.",
+            "Means over every step, while requests arrive and leave:",
+            table(arrivals, named=False),
+            "Means for a steady decode step:",
             table(greedy, named=False),
             table(others, named=True),
             *(f"Mask buffer, {mode} at K = {k}: {size} bytes" for (mode, k), size in masks.items()),
@@ -47,23 +51,28 @@ def _row(result: Result, baseline: Result | None) -> dict[str, object]:
         return ours / theirs if ours and theirs else None
 
     load = result.load
-    row = {
+    row: dict[str, object] = {
         "K": result.drafts,
         "batch": load.batch,
         "context": load.context,
         "mode": result.mode,
         "host us": round(result.host_us),
         "/ baseline": against_baseline("host_ns"),
-        "replays": result.mean("graph_replays"),
-        "launches": result.mean("launches"),
-        "at most": result.most("launches"),
-        "waits": result.mean("host_waits"),
-        "eager": result.mean("eager_decode_steps"),
-        "rebinds": result.mean("graph_updates"),
-        "records": result.mean("event_records"),
-        "cache reads / baseline": against_baseline("attention_cache_bytes"),
+        "launches": result.mean("all_launches"),
+        "at most": result.most("all_launches"),
+        "waits": result.mean("all_host_waits"),
+        "eager": result.mean("all_eager_steps"),
     }
+    if load.arrivals:
+        row["with a prefill"] = 1 - (result.mean("decode_steps") or 0)
+    else:
+        row |= {
+            "replays": result.mean("graph_replays"),
+            "task updates": result.mean("graph_updates"),
+            "records": result.mean("event_records"),
+            "cache reads / baseline": against_baseline("attention_cache_bytes"),
+        }
     if result.simulated:
         return row
     rate = result.tokens / result.seconds
-    return row | {"ms / token": 1000 * load.batch / rate, "tokens / s": rate}
+    return row | {"ms / token": 1000 * (result.mean("requests") or 0) / rate, "tokens / s": rate}

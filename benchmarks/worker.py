@@ -1,4 +1,4 @@
-"""The plugin's worker, with a stopwatch around each decode step."""
+"""The plugin's worker, with a stopwatch around each step."""
 
 from __future__ import annotations
 
