@@ -12,7 +12,7 @@ from benchmarks.measure import Result
 
 
 def save(results: list[Result], path: Path) -> None:
-    results = [result for result in results if result.load.sampling == GREEDY]
+    results = [r for r in results if r.load.sampling == GREEDY and not r.load.arrivals]
     drafts = sorted({result.drafts for result in results})
     batches = sorted({result.load.batch for result in results})
     contexts = sorted({result.load.context for result in results})
