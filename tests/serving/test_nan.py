@@ -81,13 +81,18 @@ def test_a_healthy_prefix_of_it_serves_no_other_request(nan_server, judge):
     assert judge.verdict([(story, sharer.result()), (story[:55], later)]).within_margin == 1
 
 
-def test_without_zeroing_its_blocks_spoil_their_next_owners(nan_server):
-    def spoil_and_go_on():
-        for seed in range(4):
-            check_fails(nan_server, [0, BAD, *prompt_ids(60, seed)[1:]])
-            for length in range(3, 8):
-                nan_server.generate(prompt_ids(length, seed), 20)
+def test_it_is_zeroing_that_protects_the_next_owners_of_its_blocks(nan_server):
+    def answers():
+        bodies = [{"prompt": prompt_ids(3, seed), "max_tokens": 8} for seed in range(6)]
+        replies = [nan_server.post("/v1/completions", temperature=0, **body) for body in bodies]
+        return [reply.ok and reply.json()["choices"][0]["text"] for reply in replies]
 
+    def answers_after_nan():
+        check_fails(nan_server, [0, BAD, *prompt_ids(60, seed=1)[1:]])
+        return answers()
+
+    healthy = answers()
+    assert all(healthy)
+    assert answers_after_nan() == healthy
     nan_server.rpc("stop_zeroing")
-    with pytest.raises(AssertionError, match="holds NaN"):
-        spoil_and_go_on()
+    assert answers_after_nan() != healthy

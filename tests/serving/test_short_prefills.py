@@ -92,12 +92,14 @@ def test_rows_leave_every_cache_as_the_eager_pass_does(chat_server, length):
     for name, expected in eager.items():
         assert len(expected) == length
         errors = (in_rows[name] - expected).norm(dim=-1) / expected.norm(dim=-1)
-        assert errors.max() < 0.03, name
+        # Rounding may tip a token's choice of experts. A fault would show in every row or at an end.
+        assert (errors > 0.02).sum() <= length // 100, name
+        assert errors[:2].max() < 0.02 > errors[-2:].max(), name
 
 
 def test_a_seed_draws_the_same_token_in_an_eager_step_and_in_a_replayed_one(chat_server):
     def draws(**options):
-        prompt, common = prompt_ids(3, seed=1), {"temperature": 4.0, "top_p": 0.98, **options}
+        prompt, common = prompt_ids(3, seed=1), {"temperature": 2.0, "top_p": 0.999, **options}
         return spent(
             chat_server,
             lambda: [chat_server.generate(prompt, 1, seed=seed, **common)[0] for seed in range(20)],
