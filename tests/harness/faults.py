@@ -48,11 +48,11 @@ def gather_in_short_runs():
 def uploads_share_one_pinned_buffer():
     staging = {}
 
-    def upload(array, out):
+    def upload(host, out):
         if out.dtype not in staging:
-            staging[out.dtype] = torch.empty(1024, dtype=out.dtype, pin_memory=True)
+            staging[out.dtype] = torch.empty(1 << 16, dtype=out.dtype, pin_memory=True)
         pinned = staging[out.dtype][: out.numel()].view(out.shape)
-        out.copy_(pinned.copy_(torch.from_numpy(array)), non_blocking=True)
+        out.copy_(pinned.copy_(host), non_blocking=True)
 
     buffers.async_tensor_h2d = upload
 

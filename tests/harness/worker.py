@@ -120,7 +120,8 @@ class ObservedWorker(AscendWorker):
         self.model_runner.pipeline.cache.zeroer.zero = lambda blocks: None
 
     def hook_calls(self):
-        return self._hook_calls
+        """Of vLLM's expert balancer, beside the steps that each should have had one."""
+        return {"all_steps": self.step_ledger()["all_steps"], **self._hook_calls}
 
     def _count_hook_calls(self):
         self._hook_calls, balancer = Counter(), self.model_runner.eplb

@@ -25,11 +25,10 @@ def keep_buffers_on(device, patch=setattr):
 
 
 class Bench:
-    def __init__(self, trial, device, block_tables_cls, probe=None):
+    def __init__(self, trial, device, probe=None):
         self.trial = trial
         self.rng = np.random.default_rng(trial)
         self.device = torch.device(device)
-        self.block_tables_cls = block_tables_cls
         self.probe = probe
         self.host_waits = 0
 

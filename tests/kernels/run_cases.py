@@ -7,7 +7,6 @@ our kernels rebinds vLLM's for good.
 import os
 import sys
 import traceback
-from types import SimpleNamespace
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -18,22 +17,45 @@ from tests.kernels.bench import TRIALS, Bench, keep_buffers_on
 def set_up_triton(reached):
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_PLUGINS="")
     from vllm.v1.sample.ops import topk_topp_sampler
-    from vllm.v1.worker.gpu.block_table import BlockTables
-    from vllm.v1.worker.gpu.metrics import logits
 
-    # The interpreter can run neither the top-k/top-p kernel nor libdevice.
+    # The interpreter cannot run the top-k/top-p kernel.
     topk_topp_sampler.HAS_TRITON = False
-    logits.libdevice = SimpleNamespace(isnan=lambda values: values != values)
     keep_buffers_on("cpu")
-    return "cpu", BlockTables, None
+    return "cpu", None
+
+
+def under_vllms_names():
+    """What the pipeline calls by itself, so that it too is compared with vLLM's kernels."""
+    from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
+
+    def sample(logits, requests, temperature, seeds, positions, apply_temperature, is_drafting):
+        if apply_temperature:
+            draw.scale_rows_(logits, temperature[requests])
+        return draw.sample_rows(logits, temperature[requests] == 0, seeds[requests], positions)
+
+    def by_request(change):
+        return lambda logits, requests, values: change(logits, values[requests])
+
+    def keep_the_best(logits, k, p, **_):
+        topk_topp.mask_rows_(logits, k, p)
+        return logits
+
+    sampling = "vllm.v1.worker.gpu.sample"
+    return {
+        f"{sampling}.gumbel.gumbel_sample": sample,
+        f"{sampling}.gumbel.apply_temperature": by_request(draw.scale_rows_),
+        f"{sampling}.min_p.apply_min_p": by_request(min_p.mask_rows_),
+        "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": keep_the_best,
+    }
 
 
 def set_up_npu(reached):
     sys.modules["triton"] = None
     from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
-    from vllm_ascend_mtp.compat.block_table import TensorBlockTables
     from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
+    from vllm_ascend_mtp.compat.staged_writes import apply_write
     from vllm_ascend_mtp.worker import probe
 
     def recorded(name, override):
@@ -44,17 +66,19 @@ def set_up_npu(reached):
         return call
 
     register_kernels({name: recorded(name, override) for name, override in OVERRIDES.items()})
+    register_kernels(under_vllms_names())
+    StagedWriteTensor.apply_write = apply_write
     keep_buffers_on("npu")
-    return "npu", TensorBlockTables, probe.attached
+    return "npu", probe.attached
 
 
 def main(side, path):
     reached = set()
     machine = {"triton": set_up_triton, "npu": set_up_npu}[side](reached)
-    from tests.kernels import input_cases, sampling_cases
+    from tests.kernels import sampling_cases
 
     results = {}
-    for case in input_cases.CASES + sampling_cases.CASES + sampling_cases.RANDOM_CASES:
+    for case in sampling_cases.CASES + sampling_cases.RANDOM_CASES:
         benches = [Bench(trial, *machine) for trial in range(TRIALS)]
         try:
             outputs = [tree_map_only(torch.Tensor, torch.Tensor.cpu, case(b)) for b in benches]

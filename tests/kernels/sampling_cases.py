@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu import structured_outputs
-from vllm.v1.worker.gpu.metrics import logits as logit_metrics
+from vllm.v1.worker.gpu import buffer_utils, structured_outputs
 from vllm.v1.worker.gpu.sample import (
     bad_words,
     gumbel,
@@ -18,7 +17,6 @@ from vllm.v1.worker.gpu.sample import (
     prompt_logprob,
     thinking_budget,
 )
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from tests.kernels.bench import MAX_LEN, MAX_REQS, VOCAB
@@ -266,13 +264,6 @@ def prompt_targets(b):
 
 
 @on_ai_cores
-def nan_counts(b):
-    values = b.rng.choice([np.nan, np.inf, -np.inf, 1.0], (4, VOCAB))
-    values[:2] = [[np.nan], [0.0]]
-    return b.run(logit_metrics.get_num_nans, b.tensor(values, torch.float32))
-
-
-@on_ai_cores
 def grammar_mask(b):
     batch = b.batch([4, 1, 2, 4, 2])
     logits = b.logits(batch.rows)
@@ -292,59 +283,20 @@ def grammar_mask(b):
     return logits
 
 
-def drafts_to_verify(b):
-    batch = b.verify_batch()
-    starts = np.resize([9, 10, 11], batch.size).repeat(batch.lengths)
-    return b.run(
-        rejection_sampler.gather_draft_sampled,
-        b.ints(0, VOCAB, batch.rows + 2),
-        b.tensor([0, 0, *(starts + batch.offsets_np)], torch.int64),
-        b.tensor(2 + np.arange(batch.rows), torch.int64),
-        batch.expanded,
-        batch.offsets,
-        b.by_slot(batch, 10),
-    )
-
-
-def greedy_rejection(b):
-    batch = b.verify_batch()
-    logits = b.logits(batch.rows).clamp(min=-50)  # vLLM's rank of -inf counts its padding lanes.
-    drafts = np.roll(logits.cpu().argmax(-1).numpy(), 1)
-    drafts[[3, 8]] = -1, (drafts[8] + 1) % VOCAB
-    sampled, counts = b.run(
-        rejection_sampler.rejection_sample,
-        logits,
-        None,
-        b.tensor(drafts),
-        batch.boundaries,
-        b.ints(0, 99, batch.rows, dtype=torch.int64),
-        batch.idx_mapping,
-        batch.expanded,
-        batch.offsets,
-        b.choices([0]),
-        b.ints(0, 99, MAX_REQS, dtype=torch.int64),
-        [3, 1, 15][b.trial],
-        None,
-        use_fp64=False,
-        skip_masked_vocab_blocks=True,
-    )
-    verifier = SimpleNamespace(
-        enable_adaptive_verification=False,
-        sampler=SimpleNamespace(logprob_token_ids_state=None, logprobs_mode="raw_logprobs"),
-    )
-    scores = b.run(
-        rejection_sampler.RejectionSampler._get_logprobs_tensors,
-        verifier,
-        sampled,
-        counts,
-        logits,
-        batch.boundaries,
-        batch.boundaries_np,
-        batch.expanded,
-        (0, 0),
-    )
-    defined = torch.arange(sampled.shape[1]) < counts.cpu()[:, None]
-    return sampled.cpu()[defined], counts, scores._asdict()
+@on_ai_cores
+def staged_writes(b):
+    table = buffer_utils.StagedWriteTensor((4, 1100), torch.float32, b.device)
+    column = buffer_utils.StagedWriteTensor(MAX_REQS, torch.int32, b.device)
+    table.stage_write(3, 0, b.rng.random(1100).tolist())
+    table.stage_write(0, 7, b.rng.random(5).astype(np.float32))
+    table.stage_write(0, 12, [2.5])
+    b.run(table.apply_write)
+    table.stage_write(3, 1098, [-1.0, -2.0])
+    b.run(table.apply_write)
+    for slot in b.rng.permutation(MAX_REQS)[:4]:
+        column.stage_write_elem(int(slot), int(slot) + 100)
+    b.run(column.apply_write)
+    return table.gpu, column.gpu
 
 
 def _logits_of_odds(b, rows):
@@ -364,26 +316,6 @@ def random_sample(b, count=80):
     )
 
 
-def random_rejection(b, count=30):
-    """Every token that is emitted, draft or not, must follow the target's odds."""
-    rows = np.arange(2 * count)
-    sampled, counts = b.run(
-        rejection_sampler.rejection_sample,
-        _logits_of_odds(b, 2 * count),
-        None,
-        b.tensor(np.full(2 * count, [0, 2, 0][b.trial])),
-        b.tensor(2 * np.arange(count + 1)),
-        b.tensor(rows, torch.int64),
-        b.tensor(np.arange(count), torch.int64),
-        b.tensor(rows // 2, torch.int64),
-        b.tensor(rows % 2),
-        b.tensor(np.ones(count), torch.float32),
-        b.ints(-(2**63), 2**63 - 1, count, dtype=torch.int64),
-        1,
-    )
-    return sampled.cpu()[torch.arange(2) < counts.cpu()[:, None]]
-
-
 CASES = [
     temperature,
     greedy_sample,
@@ -397,9 +329,7 @@ CASES = [
     token_logprobs,
     top_scores,
     prompt_targets,
-    nan_counts,
     grammar_mask,
-    drafts_to_verify,
-    greedy_rejection,
+    staged_writes,
 ]
-RANDOM_CASES = [random_sample, random_rejection]
+RANDOM_CASES = [random_sample]

@@ -10,11 +10,11 @@ import pytest
 import torch
 from scipy import stats
 
-from tests.kernels import input_cases, sampling_cases
+from tests.kernels import sampling_cases
 from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
 
 SIDES = ("npu", "triton")
-EXACT = [case.__name__ for case in input_cases.CASES + sampling_cases.CASES]
+EXACT = [case.__name__ for case in sampling_cases.CASES]
 RANDOM = [case.__name__ for case in sampling_cases.RANDOM_CASES]
 SIGNIFICANCE = 1e-3
 

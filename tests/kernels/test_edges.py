@@ -1,57 +1,21 @@
 """Inputs on which vLLM's kernels would reach outside their buffers, and graph capture."""
 
+import numpy as np
 import pytest
 import torch
-from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.worker.gpu import buffer_utils
-from vllm_ascend_mtp.compat.buffer_utils import apply_write
-from vllm_ascend_mtp.compat.rejection_sampler import count_accepted
 
 from tests.kernels.bench import keep_buffers_on
-from vllm_ascend_mtp.compat import input_batch
-from vllm_ascend_mtp.compat.block_table import TensorBlockTables
-from vllm_ascend_mtp.sampling import draw, history, min_p, penalties, topk_topp
+from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
+from vllm_ascend_mtp.compat.staged_writes import apply_write
+from vllm_ascend_mtp.compat.zeroer import BlockZeroer
+from vllm_ascend_mtp.sampling import history, penalties
 from vllm_ascend_mtp.sampling.indexing import mark_tokens
 
 
 @pytest.fixture
 def ints(npu):
     return lambda values, dtype=torch.int32: torch.tensor(values, dtype=dtype).to(npu)
-
-
-def test_tokens_past_the_table_are_dropped(ints):
-    table, total_len = ints([[1, 2, 3], [4, 5, 6], [0, 0, 0]]), ints([2, 3, 0])
-    last = ints([[0]] * 3, torch.int64)
-    input_batch.post_update(
-        ints([0, 1], torch.int64),
-        ints([0] * 3),
-        last,
-        None,
-        ints([[7, 8, 9], [7, 8, 9]], torch.int64),
-        ints([3, 2]),
-        ints([0, 1]),
-        ints([0, 3, 6]),
-        table,
-        total_len,
-    )
-    assert table.tolist() == [[1, 2, 7], [4, 5, 6], [0, 0, 0]]
-    assert last.tolist() == [[9], [8], [0]]
-
-
-def test_a_placeholder_draft_never_reaches_the_embedding(ints):
-    input_ids = ints([9, 9, 9])
-    input_batch.combine_sampled_and_draft_tokens(
-        input_ids,
-        ints([0], torch.int64),
-        ints([[4]], torch.int64),
-        ints([0, 3]),
-        ints([8]),
-        ints([2]),
-        ints([[5, -1]], torch.int64),
-        ints([0, 3]),
-        3,
-    )
-    assert input_ids.tolist() == [4, 5, 0]
 
 
 def test_ids_outside_the_vocabulary_mark_nothing(ints):
@@ -70,83 +34,48 @@ def test_a_prompt_counted_in_pieces(ints, monkeypatch):
 @pytest.fixture
 def make_tables(npu, monkeypatch):
     keep_buffers_on("npu", monkeypatch.setattr)
-    kernel = KernelOverride(buffer_utils._apply_write_kernel, apply_write)
-    monkeypatch.setattr(buffer_utils, "_apply_write_kernel", kernel)
-    return lambda **options: TensorBlockTables([2], 2, 4, [3], npu, **options)
+    monkeypatch.setattr(buffer_utils.StagedWriteTensor, "apply_write", apply_write)
+    return lambda **options: MirroredBlockTables([2], 2, 4, [4], npu, **options)
 
 
-def test_a_new_request_sees_no_block_of_the_last(ints, make_tables):
-    tables, request = make_tables(), ints([1], torch.int64)
-    for blocks in ([5, 6, 7], [8]):
-        tables.append_block_ids(1, (blocks,), overwrite=True)
+def test_a_new_request_sees_no_block_of_the_last(make_tables):
+    tables = make_tables()
+    for blocks, overwrite in (([5, 6, 7], True), ([8], True), ([9], False)):
+        tables.append_block_ids(1, (blocks,), overwrite)
         tables.apply_staged_writes()
-    assert tables.gather_block_tables(request, 1)[0].tolist() == [[8, 0, 0]]
-    slots = tables.compute_slot_mappings(request, ints([0, 3]), ints([1, 2, 6], torch.int64), 4)
-    assert slots.tolist() == [[17, 0, -1, -1]]
+    assert tables.on_device.tolist() == tables.on_host.tolist() == [[0] * 4, [8, 9, 0, 0]]
 
 
-def test_sliding_windows_are_refused(make_tables):
-    with pytest.raises(ValueError, match="Sliding-window"):
-        make_tables(sliding_window_reach=[4])
+@pytest.mark.parametrize(
+    ("shard", "computed", "prefilled", "zeroed"),
+    [
+        ({}, 0, 0, [5, 6, 7]),
+        ({}, 2, 0, [6, 7]),
+        ({}, 3, 0, [7]),
+        ({}, 0, 3, [6, 7]),
+        ({}, 0, 6, []),
+        # An arrival whose prompt ends on the other rank, so that nothing was sent to block 6.
+        ({"cp_size": 2, "cp_rank": 1, "cp_interleave": 2}, 5, 0, [6, 7]),
+        ({"cp_size": 2, "cp_rank": 0, "cp_interleave": 2}, 5, 0, [7]),
+    ],
+)
+def test_new_blocks_are_zeroed_unless_they_are_filled(
+    make_tables, shard, computed, prefilled, zeroed
+):
+    tables, step = make_tables(**shard), np.array([[1], [computed], [prefilled]])
+    tables.append_block_ids(1, ([5, 6, 7],), overwrite=True)
+    assert tables.take_blocks_to_zero(*step) == zeroed
+    assert tables.take_blocks_to_zero(*step) == []
 
 
-def decode_inputs(seed, device):
-    generator = torch.Generator().manual_seed(seed)
-
-    def integers(low, high, *shape, dtype=torch.int64):
-        return torch.randint(low, high, shape, generator=generator, dtype=dtype)
-
-    inputs = {
-        "logits": torch.randn(6, 4, generator=generator),
-        "temperature": integers(0, 3, 6) / 2,
-        "min_p": integers(0, 3, 6) / 10,
-        "top_k": integers(1, 5, 6),
-        "top_p": integers(7, 11, 6) / 10,
-        "seeds": integers(0, 99, 6),
-        "positions": integers(0, 99, 6),
-        "drafts": integers(-1, 4, 2, 2),
-        "requests": torch.randperm(3, generator=generator)[:2],
-        "boundaries": torch.tensor([0, 3, 6], dtype=torch.int32),
-        "computed": integers(0, 9, 3, dtype=torch.int32),
-        "last": integers(0, 4, 3, 1),
-        "counts": integers(0, 9, 3, 4, dtype=torch.int32),
-        "table": integers(0, 4, 3, 8, dtype=torch.int32),
-        "total_len": integers(1, 9, 3, dtype=torch.int32),
-    }
-    return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def decode_step(x):
-    logits = x["logits"]
-    draw.scale_rows_(logits, x["temperature"])
-    min_p.mask_rows_(logits, x["min_p"])
-    topk_topp.mask_rows_(logits, x["top_k"], x["top_p"])
-    greedy = x["temperature"] == 0
-    sampled = draw.sample_rows(logits, greedy, x["seeds"], x["positions"]).view(2, 3)
-    accepted = count_accepted(sampled, x["drafts"])
-    input_batch.post_update(
-        x["requests"],
-        x["computed"],
-        x["last"],
-        x["counts"],
-        sampled,
-        accepted + 1,
-        2 - accepted,
-        x["boundaries"],
-        x["table"],
-        x["total_len"],
+def test_zeroing_reaches_every_part_of_its_blocks_and_nothing_else(npu):
+    pool = torch.ones(6 * (64 + 16 + 2 * 32), dtype=torch.bfloat16, device=npu)
+    wide, narrow, parts = pool.split([6 * 64, 6 * 16, 6 * 64])
+    caches = (
+        wide.view(6, 1, 2, 32),
+        narrow.view(6, 1, 2, 8),
+        parts.view(2, 6, 2, 16).transpose(0, 1),
     )
-
-
-def test_a_replayed_graph_matches_eager_execution(npu):
-    static, graph = decode_inputs(0, npu), torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        decode_step(static)
-    for seed in range(1, 6):
-        eager = decode_inputs(seed, npu)
-        for name, tensor in eager.items():
-            static[name].copy_(tensor)
-        graph.replay()
-        decode_step(eager)
-        for name, tensor in eager.items():
-            assert torch.equal(static[name].cpu(), tensor.cpu()), name
+    BlockZeroer(caches, pool.new_zeros(64)).zero([4, 1])
+    for cache in caches:
+        assert cache.cpu().flatten(1).float().mean(1).tolist() == [1, 0, 1, 1, 0, 1]

@@ -8,7 +8,6 @@ import torch
 from scipy import stats
 
 from vllm_ascend_mtp.attention.shard import Shard
-from vllm_ascend_mtp.compat import rejection_sampler
 from vllm_ascend_mtp.sampling import draw as drawing
 from vllm_ascend_mtp.sampling import min_p, penalties, topk_topp
 from vllm_ascend_mtp.sampling.indexing import put_where_, read_clamped
@@ -68,39 +67,6 @@ def test_degenerate_rows_give_a_token(npu, greedy):
     assert tokens[2:] == [1, 2]
 
 
-def test_a_seed_gives_the_same_tokens_with_drafts_and_without(npu):
-    length, num_drafts = 200, 3
-    generator = torch.Generator().manual_seed(1)
-    logits = 3 * torch.randn(length + num_drafts, 6, generator=generator)
-    positions = torch.arange(len(logits))
-    plain = draw(npu, logits, torch.full_like(positions, 7), positions).tolist()
-
-    emitted, rounds = [], set()
-    while len(emitted) < length:
-        rows = positions[len(emitted) : len(emitted) + 1 + num_drafts]
-        slot = torch.zeros_like(rows)
-        tensors = (logits[rows].argmax(-1).roll(1), torch.tensor([0, len(rows)]), rows, slot[:1])
-        tensors += (slot, torch.arange(len(rows)), torch.ones(1), torch.tensor([7]))
-        sampled, count = rejection_sampler.rejection_sample(
-            logits[rows].to(npu), None, *(x.to(npu) for x in tensors), num_drafts
-        )
-        emitted += sampled.cpu()[0, : count.item()].tolist()
-        rounds.add(count.item())
-    assert emitted[:length] == plain[:length]
-    assert rounds == {1, 2, 3, 4}
-
-
-def test_only_leading_matches_are_accepted(npu):
-    sampled = torch.tensor([[0, 1, 2, 3]] * 4)
-    drafts = torch.tensor([[0, 1, 2], [0, 9, 2], [-1, 1, 2], [0, 1, -1]])
-    assert rejection_sampler.count_accepted(sampled.to(npu), drafts.to(npu)).tolist() == [
-        3,
-        1,
-        0,
-        2,
-    ]
-
-
 def test_top_k_takes_any_k_and_neutral_values_leave_the_row(npu, monkeypatch):
     vocab_size = 3000
     monkeypatch.setattr(topk_topp, "SORT_LOGITS", 2 * vocab_size)
@@ -112,15 +78,6 @@ def test_top_k_takes_any_k_and_neutral_values_leave_the_row(npu, monkeypatch):
         logits = row.repeat(3, 1).to(npu)
         topk_topp.mask_rows_(logits, k.to(npu), p)
         assert torch.equal(logits.cpu(), expected)
-
-
-def test_unsupported_sampling_is_refused():
-    with pytest.raises(ValueError, match="Random drafts"):
-        drawing.gumbel_sample(*[None] * 5, apply_temperature=True, is_drafting=True)
-    with pytest.raises(ValueError, match="standard rejection"):
-        rejection_sampler.rejection_sample(*[None] * 10, 3, use_block_verification=True)
-    with pytest.raises(ValueError, match="At most 15"):
-        rejection_sampler.rejection_sample(*[None] * 10, 16)
 
 
 @pytest.mark.simulated

@@ -1,5 +1,7 @@
 """Without the sequence-parallel restore or the warm-up, serving fails."""
 
+from functools import partial
+
 import pytest
 
 from tests.harness.layouts import DP2, EP, FEW_GRAPHS, TP2
@@ -22,14 +24,14 @@ def test_the_drafter_needs_its_scattered_tokens_restored(demo_model, judge):
 
 @pytest.mark.parametrize("fault", ["", "no_logits_warm_up"], ids=["warmed_up", "cold"])
 def test_the_logits_gather_is_warmed_up_at_its_largest(demo_model, fault):
-    # With so few tokens a step, and no graph to capture, no other message is as large.
-    limits = "--max-num-seqs", 4, "--max-num-batched-tokens", 32, "--max-model-len", 256
-    flags = *mtp(7), *limits, *TP2, "--enforce-eager"
-    jobs = [(prompt_ids(3, seed), 150) for seed in range(4)]
-    with Server(demo_model, *flags, fault=fault) as server:
+    # With so few rows, no other message is as large as the logits of a prompt.
+    limits = "--max-num-seqs", 1, "--max-num-batched-tokens", 128, "--max-model-len", 256
+    settings = "--additional-config", '{"graph_prefill_tokens": 0}'
+    with Server(demo_model, *mtp(1), *limits, *settings, *TP2, fault=fault) as server:
+        ask = partial(server.generate, prompt_ids(128, seed=0), 4, prompt_logprobs=0)
         if fault:
             with pytest.raises(AssertionError):
-                server.generate_all(jobs)
+                ask()
             assert "came after serving began" in server.log
         else:
-            assert [len(output) for _, output in server.generate_all(jobs)] == [150] * 4
+            assert len(ask()) == 4

@@ -92,7 +92,7 @@ def test_rows_leave_every_cache_as_the_eager_pass_does(chat_server, length):
     for name, expected in eager.items():
         assert len(expected) == length
         errors = (in_rows[name] - expected).norm(dim=-1) / expected.norm(dim=-1)
-        # Rounding may tip a token's choice of experts. A fault would show in every row or at an end.
+        # Rounding may tip a token's choice of experts. A fault shows in each row, or at an end.
         assert (errors > 0.02).sum() <= length // 100, name
         assert errors[:2].max() < 0.02 > errors[-2:].max(), name
 

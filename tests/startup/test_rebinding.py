@@ -12,9 +12,9 @@ from vllm_ascend_mtp.compat.rebindings import REBINDINGS
 def test_vllm_still_calls_each_name_that_is_rebound(name):
     owner, _, attribute = name.rpartition(".")
     assert callable(getattr(pkgutil.resolve_name(owner), attribute))
-    if attribute == "forward":  # torch calls it, with the arguments of the one that it replaces.
+    if inspect.isclass(pkgutil.resolve_name(owner)):  # A method gets the arguments of the old one.
         stock = ast.parse(inspect.getsource(pkgutil.resolve_name(owner))).body[0].body
-        (method,) = (node for node in stock if getattr(node, "name", None) == "forward")
+        (method,) = (node for node in stock if getattr(node, "name", None) == attribute)
         names = [argument.arg for argument in method.args.args]
         assert names == list(inspect.signature(REBINDINGS[name]).parameters)
         return

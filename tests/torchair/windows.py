@@ -5,14 +5,14 @@ import torch
 
 class Windows:
     def watch_batches(self):
-        step, self.batches = self.model_runner.decode_step, set()
-        verify = step.verify
+        self.batches = set()
 
-        def watched(batch):
-            self.batches.add(tuple(batch.query_lens.tolist()))
-            verify(batch)
+        def note(step, rows):
+            if not step.holds_prefill:
+                lens = step.batch.query_lens.tolist()
+                self.batches.add((*lens, *[0] * (step.size - len(lens))))
 
-        step.verify = watched
+        self.watch_steps(note)
 
     def query_lengths(self):
         """Of every batch since `watch_batches`, with 0 for a padding request."""

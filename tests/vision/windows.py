@@ -11,16 +11,15 @@ class ImageWindows:
 
     def watch_pixels(self):
         """Note how many images' pixels the worker still holds after each decode step."""
-        runner, self.held = self.model_runner, []
-        start = runner._start_decode_step
+        self.held = []
 
-        def watched(*args):
-            start(*args)
-            requests = runner.encoder_cache.mm_features.values()
-            self.held.append(sum(image.data is not None for each in requests for image in each))
+        def note(step, rows):
+            if not step.holds_prefill:
+                requests = self.model_runner.encoder_cache.mm_features.values()
+                self.held.append(sum(image.data is not None for each in requests for image in each))
 
-        runner._start_decode_step = watched
+        self.watch_steps(note)
 
     def watched_pixels(self):
-        del self.model_runner._start_decode_step
+        self.stop_watching()
         return self.held

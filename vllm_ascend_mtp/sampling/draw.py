@@ -51,31 +51,3 @@ def sample_rows(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor
 def scale_rows_(logits: Tensor, temperature: Tensor) -> None:
     """Divide each row by its temperature; 0 leaves the row. Capturable."""
     logits.div_(temperature.masked_fill(temperature == 0, 1.0)[:, None])
-
-
-def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
-    scale_rows_(logits, temperature[expanded_idx_mapping])
-
-
-def gumbel_sample(
-    logits: Tensor,
-    expanded_idx_mapping: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    pos: Tensor,
-    apply_temperature: bool,
-    is_drafting: bool,
-    logits_cache: Tensor | None = None,
-    logits_cache_col: Tensor | None = None,
-    use_fp64: bool = False,
-    logits_cache_source: Tensor | None = None,
-    logits_cache_row_mapping: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    if is_drafting or use_fp64 or logits_cache is not None or bias is not None:
-        raise ValueError("Random drafts and float64 sampling are not supported on Ascend.")
-    temperature = temperature[expanded_idx_mapping]
-    logits = logits.to(torch.float32, copy=apply_temperature)
-    if apply_temperature:
-        scale_rows_(logits, temperature)
-    return sample_rows(logits, temperature == 0, seed[expanded_idx_mapping], pos)

@@ -12,10 +12,6 @@ def arange(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device)
 
 
-def span_lengths(boundaries: Tensor) -> Tensor:
-    return boundaries[1:] - boundaries[:-1]
-
-
 def locate(boundaries: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The span that each of `count` packed items lies in, and its offset there.
 
@@ -29,10 +25,6 @@ def locate(boundaries: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def read_clamped(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
-
-
-def copy_where_(target: Tensor, live: Tensor, values: Tensor) -> None:
-    target.copy_(torch.where(live, values, target))
 
 
 def put_where_(target: Tensor, index: tuple[Tensor, ...], live: Tensor, values: Tensor) -> None:

@@ -9,7 +9,3 @@ def mask_rows_(logits: Tensor, min_p: Tensor) -> None:
     """0 leaves the row, as its log is -inf. Capturable."""
     floor = logits.max(-1).values + min_p.log()
     logits.masked_fill_(logits < floor[:, None], -math.inf)
-
-
-def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
-    mask_rows_(logits, min_p[expanded_idx_mapping])

@@ -43,10 +43,3 @@ def _keep_nucleus_(logits: Tensor, k: Tensor | None, p: Tensor) -> None:
     # Of equal logits the lowest ids go, in every batch. torchair has no stable sort to see to it.
     rank = below.sum(-1, keepdim=True, dtype=torch.int32) + tied.cumsum(-1, dtype=torch.int32)
     logits.masked_fill_(below | (tied & (rank <= tail)), -math.inf)
-
-
-def apply_top_k_top_p(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
-) -> Tensor:
-    mask_rows_(logits, k, p)
-    return logits

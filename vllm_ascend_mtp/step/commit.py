@@ -10,7 +10,8 @@ from __future__ import annotations
 import torch
 
 from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
-from vllm_ascend_mtp.sampling.indexing import add_at_, put_where_
+from vllm_ascend_mtp.sampling.indexing import put_where_
+from vllm_ascend_mtp.sampling.penalties import count_tokens_
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.forward import as_on_first_pcp_rank
@@ -31,8 +32,7 @@ def sample_and_commit(context: StepContext, rows: StepBuffers, random: bool) -> 
     put_where_(history, index, stands & (places < history.shape[1]), sampled)
     states.total_len.gpu.index_add_(0, indices, counts)
     states.num_computed_tokens.gpu.index_add_(0, indices, rows.inputs.advance + counts)
-    token_counts = context.sampler.penalties_state.output_bin_counts
-    add_at_(token_counts, (indices[:, None], sampled * stands), stands)
+    count_tokens_(context.sampler.penalties_state.output_bin_counts, indices, sampled, stands)
 
 
 def count_accepted(sampled: torch.Tensor, drafts: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
@@ -50,6 +50,6 @@ def _draw(rows: StepBuffers) -> torch.Tensor:
     draw.scale_rows_(logits, temperature)
     min_p.mask_rows_(logits, per_query(inputs.min_p))
     topk_topp.mask_rows_(logits, per_query(inputs.top_k), per_query(inputs.top_p))
-    positions = rows.positions.flatten().long()
+    positions = rows.positions.flatten()
     drawn = draw.sample_rows(logits, temperature == 0, per_query(inputs.seeds), positions)
     return drawn.view_as(rows.positions)
