@@ -92,13 +92,16 @@ def init_routing(vendor: ModuleType, local: list[int], quant_mode: int) -> None:
 
 @golden("npu_moe_finalize_routing", custom_op_test("npu_moe_finalize_routing_v2"))
 def finalize_routing(vendor: ModuleType) -> None:
-    """The golden function lists the rows choice by choice, and mode 2 token by token."""
-    rows, weights, ids = bf16(_TOKENS * _CHOICES, _HIDDEN), bf16(_TOKENS, _CHOICES), _choices()
-    places = torch.randperm(len(rows)).int()
+    """The golden function lists the rows choice by choice, and mode 3 token by token.
+
+    A choice whose expert is on another rank has the row -1.
+    """
+    rows, weights, ids = bf16(1, _TOKENS * _CHOICES, _HIDDEN), bf16(_TOKENS, _CHOICES), _choices()
+    places = torch.randperm(ids.numel()).int().masked_fill(ids.flatten() < _EXPERTS // 2, -1)
     by_choice = places.view(_TOKENS, _CHOICES).T.flatten()
     inputs = rows.float().numpy(), None, None, None, weights.float().numpy(), by_choice.numpy()
-    data = vendor.MoeFinalizeRoutingData(*inputs, ids.numpy(), 0)
-    ours = simulate("npu_moe_finalize_routing", rows, None, None, None, weights, places, ids, 2)
+    data = vendor.MoeFinalizeRoutingData(*inputs, ids.numpy(), 1)
+    ours = simulate("npu_moe_finalize_routing", rows, None, None, None, weights, places, None, 3)
     assert_near(ours, suite_of(vendor).moe_finalize_routing_np(data))
 
 
