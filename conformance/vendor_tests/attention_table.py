@@ -110,7 +110,7 @@ def _arguments(row: Row) -> dict[str, Any]:
     return {
         **{name: _tensor(row, name) for name in _INPUTS if row[f"{name}_shape"]},
         **{ours: _lengths(row, theirs) for theirs, ours in _LENGTHS.items()},
-        **{ours: int(row[theirs]) for theirs, ours in _INTEGERS.items()},
+        **{ours: int(float(row[theirs])) for theirs, ours in _INTEGERS.items()},
         "input_layout": row["input_layout"],
         "return_softmax_lse": row["softmax_lse_flag"].lower() in ("1", "true"),
         "out": [_tensor(row, name) for name in _OUTPUTS],
@@ -130,4 +130,4 @@ def _lengths(row: Row, name: str) -> list[int] | None:
 
 
 def _integers(text: str) -> list[int]:
-    return [int(word) for word in text.split()]
+    return [int(float(word)) for word in text.split()]  # Older tables write some as 4.0.
