@@ -4,8 +4,8 @@ import contextlib
 import multiprocessing
 import pickle
 import tempfile
+import time
 from collections.abc import Callable
-from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from conformance.vendor_tests.checkouts import custom_op_test, suite_of
 from conformance.vendor_tests.goldens.case import assert_near, assert_same, bf16, golden, simulate
-from vllm_ascend_mtp.simulator.hccl import Communicator
 
 _DISPATCH, _COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"
 _PATIENCE_S = 120
@@ -29,14 +28,15 @@ def _on_ranks(ranks: int, experts: int, work: Callable[[int, Layout], Any]) -> l
     answers = forks.Queue()
 
     def run(rank: int) -> None:
-        store = dist.FileStore(f"{folder}/store", ranks)
-        group = Communicator(store, rank, ranks, timedelta(seconds=_PATIENCE_S))
         try:
-            result = work(rank, (group.name, ranks, rank, experts))
-            group.exchange("the end", dict.fromkeys(range(ranks), torch.empty(0)), {})
+            store = dist.FileStore(f"{folder}/store", ranks)
+            dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
+            name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+            result = work(rank, (name, ranks, rank, experts))
         except Exception as error:
             result = error
         answers.put(pickle.dumps((rank, result)))  # The queue's own way would share memory.
+        time.sleep(_PATIENCE_S)  # Until it is ended, so that no peer finds it gone.
 
     results = [None] * ranks
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
