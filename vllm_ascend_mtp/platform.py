@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.branching.config import configure_branching
@@ -35,33 +36,41 @@ class AscendPlatform(Platform):
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
 
     @property
+    @override
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
     @classmethod
+    @override
     def get_device_name(cls, device_id: int = 0) -> str:
         return torch_npu.npu.get_device_name(device_id)
 
     @classmethod
+    @override
     def set_device(cls, device: torch.device) -> None:
         torch_npu.npu.set_device(device)
 
     @classmethod
+    @override
     def manual_seed_all(cls, seed: int) -> None:
         torch_npu.npu.manual_seed_all(seed)
 
     @classmethod
+    @override
     def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
         return torch_npu.npu.memory_allocated(device)
 
     @classmethod
+    @override
     def is_current_stream_capturing(cls) -> bool:
         return torch_npu.npu.is_current_stream_capturing()
 
     @classmethod
+    @override
     def support_static_graph_mode(cls) -> bool:
         return True
 
+    @override
     def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
@@ -69,14 +78,17 @@ class AscendPlatform(Platform):
         return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=most)
 
     @classmethod
+    @override
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
         return default_sizes(max_requests)
 
     @classmethod
+    @override
     def import_kernels(cls) -> None:
         """vLLM's compiled kernels are for other devices."""
 
     @classmethod
+    @override
     def register_triton_kernel_overrides(cls) -> None:
         from vllm.triton_utils.dispatcher import register_kernels
 
@@ -87,10 +99,12 @@ class AscendPlatform(Platform):
         variables.expand_segments()
 
     @classmethod
+    @override
     def get_device_communicator_cls(cls) -> str:
         return "vllm_ascend_mtp.worker.communicator.HcclCommunicator"
 
     @classmethod
+    @override
     def get_attn_backend_cls(
         cls,
         selected_backend: Any,
@@ -102,16 +116,19 @@ class AscendPlatform(Platform):
         return "vllm_ascend_mtp.attention.gqa.GqaBackend"
 
     @classmethod
+    @override
     def verify_quantization(cls, quant: str) -> None:
         refusals.check_quantization(quant)
 
     @classmethod
+    @override
     def validate_request(cls, processed_inputs: object, params: object) -> None:
         from vllm_ascend_mtp.config.request_limits import check_request
 
         check_request(params)
 
     @classmethod
+    @override
     def pre_register_and_update(cls, parser: object = None) -> None:
         from vllm_ascend_mtp.compat import engine, modelslim, rebindings
         from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
@@ -126,12 +143,14 @@ class AscendPlatform(Platform):
         modelslim.let_the_description_decide()
 
     @classmethod
+    @override
     def validate_environ(cls, hard_fail: bool) -> None:
         migration.migrate_environment()
         variables.forward_to_ray()
         super().validate_environ(hard_fail)
 
     @classmethod
+    @override
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
@@ -157,10 +176,12 @@ class AscendPlatform(Platform):
         configure_transfer(vllm_config)
 
     @classmethod
+    @override
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_ascend_mtp.worker.worker.AscendWorker"
 
     @classmethod
+    @override
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
         """The size was settled and checked with the rest of the config."""

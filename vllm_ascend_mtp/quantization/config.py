@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
@@ -27,25 +28,31 @@ class ModelSlimConfig(QuantizationConfig):
     only_decodes = False
     """True on the decode side of a disaggregated pair, where W8A8_MIX runs static."""
 
+    @override
     def get_name(self) -> Any:
         return METHOD
 
+    @override
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
     @classmethod
+    @override
     def get_min_capability(cls) -> int:
         return 0
 
     @staticmethod
+    @override
     def get_config_filenames() -> list[str]:
         """None, since vLLM's own reader would stop at a BOM."""
         return []
 
     @classmethod
+    @override
     def from_config(cls, config: dict[str, Any]) -> ModelSlimConfig:
         return cls()
 
+    @override
     def maybe_update_config(
         self, model_name: str, hf_config: object = None, revision: str | None = None
     ) -> None:
@@ -57,6 +64,7 @@ class ModelSlimConfig(QuantizationConfig):
             )
         self.description = description
 
+    @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod

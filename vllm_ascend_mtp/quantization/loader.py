@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.config import replace as replace_config
 from vllm.model_executor.model_loader import register_model_loader
@@ -40,11 +41,13 @@ class ModelSlimLoader(DefaultModelLoader):
         super().__init__(replace_config(load_config, load_format="safetensors"))
         self.enable_weights_track = True
 
+    @override
     def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
         self._description = vllm_config.quant_config.description
         self._depth = vllm_config.model_config.hf_text_config.num_hidden_layers
         return super().create_model(vllm_config, *args, **kwargs)
 
+    @override
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         place = model_config.model, None, model_config.revision
         self._folder = super()._prepare_weights(*place, False, ["*.safetensors"])[0]
@@ -59,12 +62,14 @@ class ModelSlimLoader(DefaultModelLoader):
             self._finish_drafter(model, checkpoint)
         del self._stored  # vLLM keeps its loader, and these keep the files mapped.
 
+    @override
     def get_all_weights(self, *args: Any) -> Generator[tuple[str, torch.Tensor]]:
         for name, weight in super().get_all_weights(*args):
             if name in self._stored:
                 for part, tensor in self._stored[name].convert(weight).items():
                     yield self._stands_for.get(part, part), tensor
 
+    @override
     def _prepare_weights(self, *source: Any, **more: Any) -> tuple[str, list[str], bool, str]:
         return self._folder, self._files, True, ""
 
@@ -106,6 +111,7 @@ class ModelSlimLoader(DefaultModelLoader):
 class _RotatedDummyLoader(DummyModelLoader):
     """So that a run without weights takes the memory and the time of one with them."""
 
+    @override
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         if model_config.architecture in MTP_ARCHITECTURES:
             _rotate_before_norm(model)

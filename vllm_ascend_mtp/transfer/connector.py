@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
@@ -33,17 +34,21 @@ class MooncakeConnectorV1(MooncakeConnector):
             self.connector_worker = (Sender if transfer.is_kv_producer else Receiver)(*arguments)
 
     @property
+    @override
     def supports_divergent_local_hybrid_hits(self) -> bool:
         return False
 
     @classmethod
+    @override
     def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
         return False
 
     @classmethod
+    @override
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
         """The operators choose the layout."""
 
+    @override
     def has_connector_metadata(self) -> bool:
         """Only attention layers ask, for per-layer hooks that we lack and no graph can hold."""
         return False
@@ -51,15 +56,18 @@ class MooncakeConnectorV1(MooncakeConnector):
     def identify(self, model: torch.nn.Module) -> None:
         self.connector_worker.identity = Identity.of(self._vllm_config, model)
 
-    def bind_connector_metadata(self, orders: StepOrders) -> None:
-        super().bind_connector_metadata(orders)
+    @override
+    def bind_connector_metadata(self, connector_metadata: StepOrders) -> None:
+        super().bind_connector_metadata(connector_metadata)
         if isinstance(self.connector_worker, Sender):
-            self.connector_worker.hold(orders)
+            self.connector_worker.hold(connector_metadata)
 
+    @override
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.connector_worker, Receiver):
             super().start_load_kv(*args, **kwargs)
 
+    @override
     def build_connector_worker_meta(self) -> Failures | None:
         worker = self.connector_worker
         return worker.take_failures() if isinstance(worker, Receiver) else None

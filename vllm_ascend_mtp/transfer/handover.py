@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
     MooncakeConnectorScheduler,
@@ -64,17 +65,20 @@ def check_params(params: object, on_prefill_server: bool) -> str | None:
 
 
 class PrefillRequests(MooncakeConnectorScheduler):
-    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
-        super().__init__(config, engine_id, caches)
+    def __init__(
+        self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, engine_id, kv_cache_config)
         self._answer = {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "prefilled": True,
             "remote_engine_id": engine_id,
-            "remote_bootstrap_addr": make_zmq_path("http", get_ip(), bootstrap_port(config)),
+            "remote_bootstrap_addr": make_zmq_path("http", get_ip(), bootstrap_port(vllm_config)),
         }
         self._promised: dict[str, Request] = {}
 
+    @override
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
         if params.get("release"):
@@ -104,6 +108,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
         self._reqs_need_send.pop(request.request_id, None)
         request.kv_transfer_params = None
 
+    @override
     def request_finished(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
@@ -117,22 +122,25 @@ class PrefillRequests(MooncakeConnectorScheduler):
         self._reqs_need_send[request.request_id] = request, list(block_ids)
         return True, self._answer | {"transfer_id": params["given"]}
 
-    def update_connector_output(self, output: KVConnectorOutput) -> None:
-        if freed := output.finished_sending:
+    @override
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if freed := connector_output.finished_sending:
             self._promised = {
                 key: held for key, held in self._promised.items() if held.request_id not in freed
             }
 
-    def build_connector_meta(self, scheduled: SchedulerOutput) -> StepOrders:
+    @override
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
         prompts = {
             request_id: Prompt(_digest(request))
             for request_id, (request, tables) in self._reqs_need_send.items()
             if tables
         }
-        return StepOrders(super().build_connector_meta(scheduled), prompts)
+        return StepOrders(super().build_connector_meta(scheduler_output), prompts)
 
 
 class DecodeRequests(MooncakeConnectorScheduler):
+    @override
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
         request.kv_transfer_params = None
@@ -141,6 +149,7 @@ class DecodeRequests(MooncakeConnectorScheduler):
             request.kv_transfer_params = params | {"transfer_id": key, "tokens_at_hand": 0}
         super().on_new_request(request)
 
+    @override
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
@@ -148,8 +157,9 @@ class DecodeRequests(MooncakeConnectorScheduler):
             params["tokens_at_hand"] = request.num_prompt_tokens - num_external_tokens
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduled: SchedulerOutput) -> StepOrders:
-        for new in scheduled.scheduled_new_reqs:
+    @override
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
+        for new in scheduler_output.scheduled_new_reqs:
             if (tokens := len(new.prefill_token_ids) - new.num_computed_tokens) > 1:
                 logger.warning(
                     "The decode server is computing %d tokens of request %s itself: it bypassed "
@@ -166,4 +176,4 @@ class DecodeRequests(MooncakeConnectorScheduler):
             )
             for request_id, (request, _) in self._reqs_need_recv.items()
         }
-        return StepOrders(super().build_connector_meta(scheduled), prompts)
+        return StepOrders(super().build_connector_meta(scheduler_output), prompts)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field, fields
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
@@ -78,6 +79,7 @@ class Failures(KVConnectorWorkerMetadata):
 
     reasons: dict[str, str] = field(default_factory=dict)
 
+    @override
     def aggregate(self, other: "Failures") -> "Failures":
         return Failures(other.reasons | self.reasons)
 

@@ -7,6 +7,7 @@ import socket
 
 import psutil
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
@@ -30,25 +31,28 @@ class TransferRank(MooncakeConnectorWorker):
     identity: Identity
     """The runner's, which has the model."""
 
-    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
+    ) -> None:
         for name, value in _TCP_DEFAULTS.items():
             os.environ.setdefault(name, value)
         outlast_retransmissions()
         listening = _wildcard_listeners()
-        super().__init__(config, engine_id, caches)
+        super().__init__(vllm_config, engine_id, kv_cache_config)
         if _is_loopback(self.hostname):
             # Mooncake listens on every interface, whichever address it is given.
             for descriptor in _wildcard_listeners() - listening:
                 with socket.socket(fileno=os.dup(descriptor)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        self.layout: Layout = tuple(gather_from_engine(_own_holding(config)))
+        self.layout: Layout = tuple(gather_from_engine(_own_holding(vllm_config)))
         # vLLM knows an engine's workers by TP rank alone.
         self.tp_rank = engine_rank()
 
-    def _memory_regions(self, addresses: list[int], lengths: list[int]) -> list:
+    @override
+    def _memory_regions(self, base_addrs: list[int], lengths: list[int]) -> list:
         """Over HCCS a region must start on one of the device's pages, and a tensor need not."""
-        ends = [address + length for address, length in zip(addresses, lengths, strict=True)]
-        starts = [address - address % DEVICE_PAGE for address in addresses]
+        ends = [address + length for address, length in zip(base_addrs, lengths, strict=True)]
+        starts = [address - address % DEVICE_PAGE for address in base_addrs]
         return super()._memory_regions(starts, list(map(operator.sub, ends, starts)))
 
     @property

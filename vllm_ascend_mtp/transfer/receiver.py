@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 
 import httpx
 import msgspec
+from typing_extensions import override
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import PullReqMeta
@@ -27,8 +28,10 @@ class Wanted(PullReqMeta):
 
 
 class Receiver(TransferRank):
-    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
-        super().__init__(config, engine_id, caches)
+    def __init__(
+        self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, engine_id, kv_cache_config)
         # Fail whole requests, which vLLM does only once every rank has stopped receiving.
         self._is_hma_required = True
         self._http = httpx.AsyncClient(
@@ -37,19 +40,21 @@ class Receiver(TransferRank):
         self._looked_up: dict[str, float] = {}
         self._reasons: dict[str, str] = {}
 
-    def start_load_kv(self, orders: StepOrders) -> None:
-        for pulls in orders.reqs_to_recv.values():
+    @override
+    def start_load_kv(self, metadata: StepOrders) -> None:
+        for pulls in metadata.reqs_to_recv.values():
             for request_id, pull in pulls.items():
                 stock = {each.name: getattr(pull, each.name) for each in fields(pull)}
-                pulls[request_id] = Wanted(**stock, prompt=orders.prompts[request_id])
-        super().start_load_kv(orders)
+                pulls[request_id] = Wanted(**stock, prompt=metadata.prompts[request_id])
+        super().start_load_kv(metadata)
 
     def take_failures(self) -> Failures | None:
         reasons = {request_id: self._reasons.pop(request_id) for request_id in list(self._reasons)}
         return Failures(reasons) if reasons else None
 
-    async def _start_load_kv(self, by_engine: dict[str, dict[str, Wanted]]) -> None:
-        await asyncio.gather(*(self._pull(*each) for each in by_engine.items()))
+    @override
+    async def _start_load_kv(self, reqs_to_recv: dict[str, dict[str, Wanted]]) -> None:
+        await asyncio.gather(*(self._pull(*each) for each in reqs_to_recv.items()))
 
     async def _pull(self, engine_id: str, pulls: dict[str, Wanted]) -> None:
         address = next(iter(pulls.values())).remote_bootstrap_addr
@@ -65,10 +70,11 @@ class Receiver(TransferRank):
             reason = f"the handshake with the prefill server at {address} failed: {error!r}"
             self._handle_failed_recv(pulls, list(pulls), reason)
 
-    async def _query_bootstrap(self, address: str) -> None:
+    @override
+    async def _query_bootstrap(self, remote_bootstrap_addr: str) -> None:
         """For renewing a lease. The pull itself reports a P that has gone."""
         with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
-            await self._look_up(address)
+            await self._look_up(remote_bootstrap_addr)
 
     async def _look_up(self, address: str) -> None:
         reply = (await self._http.get(f"{address}/directory")).raise_for_status()
@@ -79,23 +85,27 @@ class Receiver(TransferRank):
             self._remote_agents[engine_id] = {rank: {0: addresses[rank]} for rank in partners}
             self._looked_up[engine_id] = time.monotonic()
 
-    def _select_remote_workers(self, engine_id: str) -> dict[int, list[int]]:
-        return {rank: [0] for rank in self._remote_agents[engine_id]}
+    @override
+    def _select_remote_workers(self, remote_engine_id: str) -> dict[int, list[int]]:
+        return {rank: [0] for rank in self._remote_agents[remote_engine_id]}
 
-    def _build_pull_metadata(self, pulls: dict[str, Wanted], *, include_layout: bool) -> Pull:
-        stock = super()._build_pull_metadata(pulls, include_layout=True)
+    @override
+    def _build_pull_metadata(self, pull_metas: dict[str, Wanted], *, include_layout: bool) -> Pull:
+        stock = super()._build_pull_metadata(pull_metas, include_layout=True)
         return Pull(
             **msgspec.structs.asdict(stock),
             identity=self.identity,
             layout=self.layout,
-            prompts={request_id: pull.prompt for request_id, pull in pulls.items()},
+            prompts={request_id: pull.prompt for request_id, pull in pull_metas.items()},
         )
 
+    @override
     def _handle_failed_recv(
-        self, pulls: dict[str, Wanted], request_ids: Collection[str], reason: str
+        self, pull_metas: dict[str, Wanted], req_ids: Collection[str], reason: str
     ) -> None:
-        for request_id in request_ids:
+        for request_id in req_ids:
             # A pull of no blocks only lets go of P's, and its request does not wait for it.
-            if (pull := pulls.get(request_id)) and any(pull.local_block_ids) and not pull.failed:
+            pull = pull_metas.get(request_id)
+            if pull and any(pull.local_block_ids) and not pull.failed:
                 self._reasons[request_id] = reason
-        super()._handle_failed_recv(pulls, request_ids, reason)
+        super()._handle_failed_recv(pull_metas, req_ids, reason)

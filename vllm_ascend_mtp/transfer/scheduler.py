@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -15,6 +16,7 @@ from vllm_ascend_mtp.transfer.handover import check_params
 
 
 class _RoundsWithDrafts(RequestSpecDecodeMetrics):
+    @override
     def observe(self, num_draft_tokens: int, *args: Any, **kwargs: Any) -> None:
         if num_draft_tokens:
             super().observe(num_draft_tokens, *args, **kwargs)
@@ -25,6 +27,7 @@ class TransferScheduler(Scheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self._on_prefill_server = vllm_config.kv_transfer_config.is_kv_producer
 
+    @override
     def add_request(self, request: Request) -> None:
         params = request.kv_transfer_params
         if params and (fault := check_params(params, self._on_prefill_server)):
@@ -34,27 +37,31 @@ class TransferScheduler(Scheduler):
         if request.spec_decode_metrics is not None:
             request.spec_decode_metrics = _RoundsWithDrafts.new(self.num_spec_tokens)
 
-    def make_spec_decoding_stats(self, stats: Any, num_draft_tokens: int, **counts: int) -> Any:
+    @override
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: Any, num_draft_tokens: int, **counts: int
+    ) -> Any:
         """vLLM would count an arrival's placeholders as a round in which nothing was accepted."""
         if not num_draft_tokens:
-            return stats
-        return super().make_spec_decoding_stats(stats, num_draft_tokens, **counts)
+            return spec_decoding_stats
+        return super().make_spec_decoding_stats(spec_decoding_stats, num_draft_tokens, **counts)
 
+    @override
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         failing = request.request_id in self.grammar_compile_error_reqs
         return not failing and super()._handle_blocked_waiting_request(request)
 
+    @override
     def update_from_output(
-        self, scheduled: SchedulerOutput, output: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        failures = (
-            output.kv_connector_output and output.kv_connector_output.kv_connector_worker_meta
-        )
+        transfers = model_runner_output.kv_connector_output
+        failures = transfers and transfers.kv_connector_worker_meta
         if failures and not self.recompute_kv_load_failures:
             for request_id, reason in failures.reasons.items():
                 message = f"The prompt's cache did not arrive: {reason}."
                 self._fail(request_id, RequestError("kv_transfer_failed", message, retryable=True))
-        return super().update_from_output(scheduled, output)
+        return super().update_from_output(scheduler_output, model_runner_output)
 
     def _fail(self, request_id: str, error: RequestError) -> None:
         # vLLM's one route from a waiting request to its client. It serves any error.

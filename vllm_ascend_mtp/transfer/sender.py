@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import torch
 import zmq.asyncio
+from typing_extensions import override
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
@@ -53,17 +54,20 @@ class HandOver(SendBlockMeta):
 class Sender(TransferRank):
     reqs_need_send: dict[str, HandOver]
 
-    def __init__(self, config: VllmConfig, engine_id: str, caches: KVCacheConfig) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
+    ) -> None:
         host, engine_id = gather_from_engine((get_ip(), engine_id))[0]
-        address = join_host_port(host, bootstrap_port(config))
+        address = join_host_port(host, bootstrap_port(vllm_config))
         # With an address, vLLM leaves the server to us. Its own would bind every interface.
-        config.kv_transfer_config.kv_connector_extra_config["bootstrap_server_address"] = address
-        super().__init__(config, engine_id, caches)
+        extra = vllm_config.kv_transfer_config.kv_connector_extra_config
+        extra["bootstrap_server_address"] = address
+        super().__init__(vllm_config, engine_id, kv_cache_config)
         self._xfer_meta_decoder = msgspec.msgpack.Decoder(Pull)
-        parallel = config.parallel_config
+        parallel = vllm_config.parallel_config
         first_here = parallel.data_parallel_external_lb or not parallel.data_parallel_rank_local
         if first_here and engine_rank() == 0:
-            self._bootstrap = MooncakeBootstrapServer(host, bootstrap_port(config))
+            self._bootstrap = MooncakeBootstrapServer(host, bootstrap_port(vllm_config))
             self._bootstrap.app.get("/directory")(self._directory)
             try:
                 self._bootstrap.start()
@@ -73,6 +77,7 @@ class Sender(TransferRank):
                     "Choose another kv_port, or correct VLLM_HOST_IP",
                 )
 
+    @override
     async def register_worker_with_bootstrap(self) -> None:
         """vLLM waits seconds for the server, and DP ranks that share no collective start apart."""
         deadline = time.monotonic() + _BOOTSTRAP_PATIENCE_S
@@ -124,21 +129,24 @@ class Sender(TransferRank):
                 self.finished_sending_reqs.add(held.p_req_id)
             held.ready.set()
 
-    async def send_kv_to_decode(self, peer: bytes, link: zmq.asyncio.Socket, pull: Pull) -> None:
+    @override
+    async def send_kv_to_decode(
+        self, identity: bytes, sock: zmq.asyncio.Socket, meta: Pull
+    ) -> None:
         async def reply(status: MooncakeXferResponseStatus, **outcome: object) -> None:
             message = self._encoder.encode(MooncakeXferResponse(status, **outcome))
-            await link.send_multipart((peer, message))
+            await sock.send_multipart((identity, message))
 
         async def serve(request_id: str) -> None:
             more = MooncakeXferResponseStatus.CONTINUE
             try:
-                await self._hand_over(request_id, pull)
+                await self._hand_over(request_id, meta)
             except Exception as error:  # D must not give up on the others while they are written.
                 await reply(more, err_reqs=[request_id], err_msg=str(error))
             else:
                 await reply(more, ok_reqs=[request_id])
 
-        await asyncio.gather(*map(serve, pull.req_blocks))
+        await asyncio.gather(*map(serve, meta.req_blocks))
         await reply(MooncakeXferResponseStatus.FINISH)
 
     async def _hand_over(self, request_id: str, pull: Pull) -> None:
