@@ -5,13 +5,14 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 from vllm.config import VllmConfig
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
+from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
 from vllm_ascend_mtp.tools.preflight import rank
@@ -63,7 +64,7 @@ class Examination:
         contexts = load.contexts or [min(_USUAL_CONTEXT, longest)]
         fitting = {at: memory.requests_of(measurer.room(at)) for at in (*contexts, longest)}
         limit = worker.model_config.get_and_verify_max_len(None)
-        self._report.memory = memory
+        self._report.memory = replace(memory, hccl_buffer_bytes=held_bytes())
         self._report.capacity = Capacity(
             memory.cache_tokens, min(memory.cache_tokens, max(limit, longest)), fitting
         )
@@ -94,9 +95,9 @@ class Examination:
 
     def _keep(self, step: Step, during: str) -> None:
         self._report.steps.append(step)
-        if step.fits and step.peak_memory_bytes > self._chip.memory_bytes:
+        if step.fits and (peak := step.peak_memory_bytes + held_bytes()) > self._chip.memory_bytes:
             message = (
-                f"the step peaks at {size(step.peak_memory_bytes)}, and the device has "
+                f"the step peaks at {size(peak)} with HCCL's buffers, and the device has "
                 f"{size(self._chip.memory_bytes)}. Lower --gpu-memory-utilization or "
                 "--max-num-batched-tokens."
             )

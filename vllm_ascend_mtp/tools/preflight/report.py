@@ -19,11 +19,13 @@ class Memory:
     budget_bytes: int
     weight_bytes: int
     working_bytes: int
-    """Buffers, and the room that start-up keeps for activations and graphs."""
+    """Buffers, HCCL's too, and the room that start-up keeps for activations and graphs."""
     cache_bytes: int
     cache_blocks: int
     block_bytes: int
     block_tokens: int
+    hccl_buffer_bytes: int = 0
+    """Outside torch's allocator, and so beside each step's peak."""
 
     @property
     def cache_tokens(self) -> int:

@@ -27,6 +27,7 @@ def _lines(report: Report) -> Iterator[str]:
         yield _row("budget", f"{size(memory.budget_bytes)} of {size(memory.device_bytes)}")
         yield _row("weights", size(memory.weight_bytes))
         yield _row("working memory", size(memory.working_bytes))
+        yield _row("HCCL's buffers", f"{size(memory.hccl_buffer_bytes)}, within working memory")
         yield _row("cache", f"{size(memory.cache_bytes)} in {memory.cache_blocks:,} blocks")
     if capacity := report.capacity:
         yield f"\nWhat fits in each DP rank's {capacity.cache_tokens:,} tokens of cache"
