@@ -17,7 +17,14 @@ from vllm_ascend_mtp.tools.preflight.report import Projection, Step
 from vllm_ascend_mtp.tools.preflight.steps import Batch, running
 from vllm_ascend_mtp.tools.preflight.traffic import Meter
 
-_COUNTS = ("launches", "graph_replays", "graph_updates", "host_waits", "collectives")
+_COUNTS = (
+    "launches",
+    "graph_replays",
+    "graph_updates",
+    "host_waits",
+    "collectives",
+    "ai_cpu_kernels",
+)
 
 
 class Measurer:
