@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from vllm.distributed.parallel_state import GroupCoordinator
 
 from tests.preflight.models import DEEPSEEK_V3
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
@@ -45,8 +44,8 @@ def test_dispatch_gets_the_buffer_that_it_needs_and_other_groups_a_small_one(tmp
     assert report["memory"]["working_bytes"] >> 20 > 2 * 3839
 
 
-def test_the_users_size_is_left_to_every_group(monkeypatch):
-    monkeypatch.setenv("HCCL_BUFFSIZE", "300")
-    stock = GroupCoordinator.__init__
-    size_hccl_buffers()
-    assert GroupCoordinator.__init__ is stock
+@pytest.mark.parametrize("size", ["0", "1G", ""])
+def test_a_size_that_is_no_count_of_megabytes_is_refused(monkeypatch, size):
+    monkeypatch.setenv("HCCL_BUFFSIZE", size)
+    with pytest.raises(ValueError, match=f"HCCL_BUFFSIZE is '{size}'"):
+        size_hccl_buffers()

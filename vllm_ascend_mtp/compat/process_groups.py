@@ -1,7 +1,7 @@
 """Sizes HCCL's buffers. Each communicator keeps twice its size in device memory.
 
-HCCL_BUFFSIZE is what the dispatch operators read, so it is set for them, and vLLM's groups each get
-a smaller size of their own. vLLM has no hook for a group's options.
+HCCL_BUFFSIZE is what the dispatch operators read, so it is set for them unless the user has set it.
+vLLM's groups each get a smaller size of their own, through options for which vLLM has no hook.
 """
 
 import os
@@ -14,19 +14,22 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.utils.math_utils import cdiv
 
+from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.moe.exchange import DEFAULT_BUFFER_MB, MEGABYTE, Dispatch
 
 _SMALLEST_BUFFER_MB = 50
 
 
 def size_hccl_buffers() -> None:
-    """Unless the user has."""
-    stock = GroupCoordinator.__init__
+    stock, given = GroupCoordinator.__init__, os.environ.get("HCCL_BUFFSIZE")
+    if given is not None and not (given.isdecimal() and int(given)):
+        refuse(f"HCCL_BUFFSIZE is {given!r}", "Give it a whole number of MB, or unset it")
+    largest = min(int(given or DEFAULT_BUFFER_MB), DEFAULT_BUFFER_MB)
 
     def create(group: GroupCoordinator, *args: Any, **kwargs: Any) -> None:
         config, new_group = get_current_vllm_config(), dist.new_group
         _size_dispatch_buffer(config)
-        size = _group_buffer_mb(config, kwargs.get("group_name"))
+        size = min(_group_buffer_mb(config, kwargs.get("group_name")), largest)
 
         def with_options(ranks: list[int], *, backend: str, **more: Any) -> Any:
             if backend == "hccl":
@@ -37,7 +40,7 @@ def size_hccl_buffers() -> None:
         with patch.object(dist, "new_group", with_options):
             stock(group, *args, **kwargs)
 
-    if "HCCL_BUFFSIZE" not in os.environ and stock.__module__ != __name__:
+    if stock.__module__ != __name__:
         GroupCoordinator.__init__ = create
 
 
@@ -45,7 +48,7 @@ def _size_dispatch_buffer(config: VllmConfig) -> None:
     """The first group comes after the choice of a device, and before any communicator."""
     dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
     if dispatch and (tokens := min(dispatch.graph_tokens, dispatch.operator_limit()[0])):
-        os.environ["HCCL_BUFFSIZE"] = str(dispatch.buffer_mb(tokens))
+        os.environ.setdefault("HCCL_BUFFSIZE", str(dispatch.buffer_mb(tokens)))
 
 
 def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
@@ -54,4 +57,4 @@ def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
     if name in ("dp", "ep"):
         tokens *= config.parallel_config.data_parallel_size
     needed = cdiv(tokens * 2 * config.model_config.get_hidden_size(), MEGABYTE)
-    return min(max(needed, _SMALLEST_BUFFER_MB), DEFAULT_BUFFER_MB)
+    return max(needed, _SMALLEST_BUFFER_MB)

@@ -139,6 +139,7 @@ class Experts(torch.nn.Module):
         if self.fused:
             products = self.up.multiply(rows, counts, output_dtype=torch.int32)
             rows, row_scales = swiglu_to_int8(products, self.up.scale, row_scales, counts)
+            del products  # The layer's largest tensor.
         else:
             rows = torch_npu.npu_swiglu(self.up(rows, row_scales, counts))
             if self.down.takes_int8:
