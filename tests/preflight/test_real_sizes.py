@@ -47,7 +47,7 @@ LAYOUTS = {
     "V3, prefill server": (DEEPSEEK_V3, "A3", prefill_server()),
     "V3, long prefill": (DEEPSEEK_V3, "A3", LONG_PREFILL),
     "V3, EP 320": (DEEPSEEK_V3 | {"n_routed_experts": 320}, "A3", EP320),
-    "V3.2, one node": (DEEPSEEK_V32, "A3", one_node(2, 8)),
+    "V3.2, one node": (DEEPSEEK_V32, "A3", f"{one_node(2, 8)} --batch 16"),
     "GLM-5.2, 1M tokens": (GLM_52, "A3", MILLION),
 }
 
