@@ -23,7 +23,8 @@ class TimedWorker(AscendWorker):
         return [dict(step) for step in steps]
 
     def mask_bytes(self) -> int:
-        return self.model_runner.pipeline.cache.visibility.mask_bytes
+        cache = self.model_runner.pipeline.cache
+        return cache.visibility.mask_bytes if cache else 0
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._steps is not None:

@@ -27,7 +27,6 @@ Traits ask_python_about(const c10::OperatorHandle& op) {
           flag("product"),
           flag("needs_verdict"),
           flag("collective"),
-          flag("allocates_only"),
           flag("in_place"),
           flag("copy"),
           flag("indexing"),

@@ -15,7 +15,6 @@ struct Traits {
   bool product = false;
   bool needs_verdict = false;
   bool collective = false;
-  bool allocates_only = false;
   bool in_place = false;
   bool copy = false;
   bool indexing = false;

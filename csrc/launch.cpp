@@ -189,7 +189,6 @@ Values run_later(const c10::OperatorHandle& op, const Traits& traits, const Valu
                  PyObject* guard, Stream& stream) {
   Task task{op, guard};
   Values results = allocate_results(traits, arguments, stream.handle.device_index(), task);
-  if (traits.allocates_only) return results;
   freeze_arguments(traits, arguments, task);
   enqueue(stream, std::move(task));
   return results;
@@ -205,7 +204,7 @@ void choose_generator(c10::IValue& generator, const Stream& stream) {
 void count_launch(const c10::OperatorHandle& op, const Traits& traits) {
   const auto& returns = op.schema().returns();
   const bool scalar_read = !returns.empty() && returns[0].type() == c10::NumberType::get();
-  if (traits.allocates_only || scalar_read) return;
+  if (scalar_read) return;
   ++counts.launches;
   counts.eager_model_launches += traits.model_work;
   counts.collectives += traits.collective;

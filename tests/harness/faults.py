@@ -6,6 +6,7 @@ from vllm.model_executor.models import deepseek_mtp
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.moe import experts, layer, shared_expert
+from vllm_ascend_mtp.simulator.operators import workspace
 from vllm_ascend_mtp.step import buffers
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
 from vllm_ascend_mtp.worker import warmup
@@ -38,6 +39,12 @@ def no_logits_warm_up():
 def no_fused_swiglu():
     """No fault: the plain path, for the fused one to be compared with."""
     experts.can_fuse_swiglu = shared_expert.can_fuse_swiglu = lambda width: False
+
+
+def attention_needs_no_workspace():
+    """No fault: its constant size would hide what grows with the load."""
+    workspace._eager_bytes = lambda *args, **options: 0
+    workspace._SMALLEST_UNTOUCHED = 0
 
 
 def gather_in_short_runs():

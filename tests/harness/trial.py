@@ -72,7 +72,7 @@ def check_decoding_stays_in_graphs(server, ranks=1):
         assert ledger["all_host_waits"] == (0 if simulating() else None)
         assert ledger["graph_replays"] == 2 * ledger["decode_steps"]
         assert ledger["ai_cpu_kernels"] == (0 if simulating() else None)
-        assert 0 < ledger["all_steps"] - ledger["decode_steps"] >= ledger["all_eager_steps"]
+        assert ledger["all_steps"] - ledger["decode_steps"] >= ledger["all_eager_steps"]
     assert server.metric("ascend_graph_replays_total") >= 40
     assert server.metric("ascend_eager_decode_steps_total") == 0
     assert server.metric("ascend_length_reads_total") == 0

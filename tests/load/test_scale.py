@@ -18,7 +18,7 @@ def server(demo_model):
     flags = "--max-num-seqs", 60, "--max-num-batched-tokens", 128
     flags += "--compilation-config", '{"decode_cudagraph_capture_request_sizes": [6]}'
     flags += "--num-gpu-blocks-override", 200
-    with Server(demo_model, *mtp(1), *flags) as running:
+    with Server(demo_model, *mtp(1), *flags, fault="attention_needs_no_workspace") as running:
         yield running
 
 

@@ -16,10 +16,12 @@ from tests.harness.trial import (
 from vllm_ascend_mtp.reference.language import prompt_ids
 
 GRAPHS_A_SIZE = 3
+SIZES = 2
+"""The largest batch, and that with room for prompts."""
 
 
 def serve(model, drafts, *flags, cache=None, sizes=(7,)):
-    """Tracing is slow, so by default only the largest batch gets graphs."""
+    """Tracing is slow, so by default only the largest sizes get graphs."""
     settings = {"enabled": True, "graph_batch_sizes": sizes, "use_cached_graph": cache is not None}
     return Server(
         model,
@@ -32,7 +34,7 @@ def serve(model, drafts, *flags, cache=None, sizes=(7,)):
     )
 
 
-def check(server, judge, drafts, ranks=1, traced=GRAPHS_A_SIZE, **options):
+def check(server, judge, drafts, ranks=1, traced=SIZES * GRAPHS_A_SIZE, **options):
     run_trial(server, judge, drafts, mixed_jobs(drafts, ordinary=5), **options).check()
     check_decoding_stays_in_graphs(server, ranks)
     assert server.ask_every_rank("traced_graphs") == [traced] * ranks
@@ -84,7 +86,7 @@ def test_one_draft_in_batches_of_one_token_requests(demo_model, judge):
         batches = server.ask_every_rank("query_lengths")[0]
         assert [1] in batches  # And no room for a padding request.
         assert any(max(batch) == 1 < sum(batch) for batch in batches)
-        check(server, judge, 1, traced=2 * GRAPHS_A_SIZE)
+        check(server, judge, 1, traced=(1 + SIZES) * GRAPHS_A_SIZE)
 
 
 @pytest.mark.parametrize("layout", [(*TP2, *DCP2), PCP2], ids=["TP2-DCP2", "PCP2"])

@@ -9,7 +9,7 @@ import vllm
 from vllm import EngineArgs
 
 from vllm_ascend_mtp.graphs import cache
-from vllm_ascend_mtp.graphs.cache import GraphCache, fingerprint, steadied
+from vllm_ascend_mtp.graphs.cache import GraphCache, fingerprint, round_for_cached_graphs
 
 
 def configure(model, drafts=3, settings=None, **arguments):
@@ -94,8 +94,8 @@ def test_other_libraries_ranks_and_cache_sizes_have_another_cache(config, monkey
 
 def test_the_kv_cache_keeps_its_size_when_free_memory_wobbles():
     free = 21_000_000_000
-    assert steadied(free - 10_000_000) == steadied(free + 10_000_000)
-    assert 0.98 * free < steadied(free) <= free
+    assert round_for_cached_graphs(free - 10_000_000) == round_for_cached_graphs(free + 10_000_000)
+    assert 0.98 * free < round_for_cached_graphs(free) <= free
 
 
 def test_what_an_interrupted_compilation_left_is_removed(config):

@@ -18,7 +18,7 @@ from aiohttp import web
 
 from examples.router import Router
 from tests.harness.layouts import FEW_GRAPHS
-from tests.harness.server import ENVIRONMENT, ROOT, Server, free_port
+from tests.harness.server import ENVIRONMENT, ROOT, Server, free_port, simulating
 from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from vllm_ascend_mtp.reference.language import prompt_ids
 
@@ -203,6 +203,9 @@ def check_hand_overs(front, judge, seed, ranks=1, ordinary=8):
     assert found == recomputed == 0
     assert sent == BLOCK_BYTES * sum(-(-len(prompt) // BLOCK) for prompt, _ in jobs)
     check_decoding_stays_in_graphs(front.decode, ranks)
+    if simulating():
+        for ledger in front.decode.rpc("every_step_ledger"):
+            assert ledger["launches"] <= 12 * ledger["decode_steps"]
 
 
 def ask(server, prompt, **options):

@@ -49,11 +49,11 @@ def test_tp_with_dcp_on_p_and_dp_on_d(demo_model, judge):
         check_caches_are_equal(front, seed=201)
 
 
-def test_dp_on_p_and_torchair_on_d(demo_model, judge):
+def test_dp_on_p_and_torchair_with_dcp_on_d(demo_model, judge):
     prefill = Side(demo_model, "producer", *mtp(1), *DP2, *EP)
-    decode = Side(demo_model, "consumer", *mtp(3), *TORCHAIR)
+    decode = Side(demo_model, "consumer", *mtp(3), *TORCHAIR, *TP2, *DCP2)
     with together(prefill, decode), Routed(prefill, decode, prefill_dp_size=2) as front:
-        check_hand_overs(front, judge, seed=250)
+        check_hand_overs(front, judge, seed=250, ranks=2)
         assert all(prefill.ask_every_rank("batches_with_new_requests"))
         check_caches_are_equal(front, seed=251)
         assert "torchair graphs" in decode.log

@@ -133,11 +133,10 @@ class AclGraphs:
             out_shape = query.permute(2, 0, 1, 3).shape
         out = self._share("out", out_shape, query.dtype)
         lse = self._share("lse", lse_shape, torch.float32)
-        workspace = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
-            **arguments, actual_seq_kvlen=lengths.values
-        )
-        if self._workspace is None or self._workspace.numel() < workspace.numel():
-            self._workspace = workspace
+        if self._workspace is None:  # Asking allocates it. Only the head size sets its size.
+            self._workspace = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
+                **arguments, actual_seq_kvlen=lengths.values
+            )
         arguments |= {"workspace": self._workspace, "out": [out, lse]}
 
         stream = torch_npu.npu.current_stream()

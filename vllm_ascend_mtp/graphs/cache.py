@@ -96,7 +96,7 @@ def fingerprint(config: VllmConfig) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
-def steadied(cache_bytes: int) -> int:
+def round_for_cached_graphs(cache_bytes: int) -> int:
     """Free memory varies a little between starts, and graphs are built for one size of KV cache."""
     step = 1 << max(cache_bytes.bit_length() - _SIGNIFICANT_BITS, 0)
     return cache_bytes // step * step

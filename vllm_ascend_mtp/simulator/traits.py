@@ -49,7 +49,6 @@ class Traits:
     product: bool
     needs_verdict: bool
     collective: bool
-    allocates_only: bool
     in_place: bool
     copy: bool
     indexing: bool
@@ -76,18 +75,16 @@ def traits_of(qualified_name: str, overload: str) -> Traits:
     aten = namespace == "aten"
     # Whether indexing waits depends on the indices, so the device decides that call by call.
     indexing = aten and name in _INDEXING
-    allocates_only = name.endswith("_get_max_workspace")
     model_work = name in _ATEN_MATMULS if aten else bool(_NPU_MODEL_WORK.search(name))
     return Traits(
         aten=aten,
         lacks_kernel=aten and lacks_kernel(name, overload),
         reads_on_host=not indexing and not _HOST_READ_TAGS.isdisjoint(operator.tags),
-        model_work=model_work and not allocates_only,
+        model_work=model_work,
         product=aten and name.rstrip("_") in (*_ATEN_MATMULS, "convolution"),
         needs_verdict=aten or name.startswith("npu_scatter_nd_update"),
         # Any operator that takes a communicator's name, as its first string.
         collective="communicator" in positions or "group_ep" in positions,
-        allocates_only=allocates_only,
         in_place=aten and torch.Tag.inplace in operator.tags,
         copy=qualified_name == "aten::copy_",
         indexing=indexing,

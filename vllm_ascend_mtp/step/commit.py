@@ -11,7 +11,6 @@ import torch
 
 from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
 from vllm_ascend_mtp.sampling.indexing import put_where_
-from vllm_ascend_mtp.sampling.penalties import count_tokens_
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.forward import as_on_first_pcp_rank
@@ -32,7 +31,6 @@ def sample_and_commit(context: StepContext, rows: StepBuffers, random: bool) -> 
     put_where_(history, index, stands & (places < history.shape[1]), sampled)
     states.total_len.gpu.index_add_(0, indices, counts)
     states.num_computed_tokens.gpu.index_add_(0, indices, rows.inputs.advance + counts)
-    count_tokens_(context.sampler.penalties_state.output_bin_counts, indices, sampled, stands)
 
 
 def count_accepted(sampled: torch.Tensor, drafts: torch.Tensor, real: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 
 from vllm_ascend_mtp.sampling.logprob import compute_topk_scores
+from vllm_ascend_mtp.sampling.penalties import count_tokens_
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
@@ -37,7 +38,12 @@ class SamplingExtras:
         if sampler.may_mask_logits[self._batch.indices].any():
             self._run_processors()
 
-    def logprobs(self) -> LogprobsTensors | None:
+    def after_sampling(self) -> LogprobsTensors | None:
+        rows, penalties = self._rows, self._sampler.penalties_state
+        if penalties.use_penalty[self._batch.indices].any():
+            # Not in a graph, since torchair would copy the whole table to change it.
+            stands = rows.columns < rows.num_sampled[:, None]
+            count_tokens_(penalties.output_bin_counts, rows.inputs.indices, rows.sampled, stands)
         if self._logprob_sizes is None:
             return None
         top, chosen = self._logprob_sizes

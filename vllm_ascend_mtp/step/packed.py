@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from vllm.distributed import get_pcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 
@@ -77,7 +76,8 @@ class Packed:
         """Under PCP every rank caches the tokens of all, so the slots cover all."""
         batch, own, row_slots = self.batch, self.own, plan.slots[None]
         if self.is_split:
-            row_slots = F.pad(row_slots, (0, 0, 0, len(self.shares) - 1), value=NO_SLOT)
+            copies = row_slots.new_full((len(self.shares) - 1, len(plan.slots)), NO_SLOT)
+            row_slots = torch.cat([row_slots, copies])
         slots = torch.stack([self._slots(rank, cache) for rank in range(len(self.shares))])
         if len(own.owners):
             starts = batch.computed[own.owners] + own.offsets

@@ -20,10 +20,11 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp import layers
+from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.graphs.cache import steadied
+from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.worker import probe
@@ -74,19 +75,12 @@ class AscendWorker(Worker):
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         available = super().determine_available_memory()
-        if self.cache_config.kv_cache_memory_bytes:
-            return available
-        # The graphs keep a pool of their own, as large as the largest graph's step.
-        torch_npu.npu.reset_peak_memory_stats()
-        before = torch_npu.npu.memory_allocated()
-        visibility = self.model_runner.make_visibility()
-        pipeline = self.model_runner.pipeline
-        pipeline.run_padding(pipeline.sizes[-1])
-        del visibility
-        available -= torch_npu.npu.max_memory_allocated() - before
-        if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
-            return steadied(available)
-        return available
+        if not self.cache_config.kv_cache_memory_bytes:
+            available -= self._graph_pool_bytes()
+            if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
+                available = round_for_cached_graphs(available)
+        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
+        return min(available, most_cache_bytes(specs))
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -111,6 +105,15 @@ class AscendWorker(Worker):
 
     def execute_dummy_batch(self) -> None:
         self.model_runner.run_idle_step()
+
+    def _graph_pool_bytes(self) -> int:
+        """The graphs keep a pool of their own, as large as their largest step, and a mask."""
+        torch_npu.npu.reset_peak_memory_stats()
+        before, pipeline = torch_npu.npu.memory_allocated(), self.model_runner.pipeline
+        visibility = self.model_runner.make_visibility()
+        pipeline.run_padding(pipeline.sizes[-1])
+        del visibility
+        return torch_npu.npu.max_memory_allocated() - before
 
     def _check_kernels(self) -> None:
         check_kernels(self.vllm_config, self.device)

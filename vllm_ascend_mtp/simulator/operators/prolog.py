@@ -117,10 +117,12 @@ def mla_prolog_v3(
     write_slots(check, "cache_index", cache_index, *writes)
 
     latent = _project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
-    latent, scales = normalize(latent, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0].bfloat16(), None
-    if up_int8:
+    latent, scales = normalize(latent, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0], None
+    if up_int8:  # From fp32, as in CANN's service_rms_norm.h.
         latent, scales = quantize_rows(latent)
         scales = scales[:, None]
+    else:
+        latent = latent.bfloat16()
     by_head = _project(latent, scales, weight_uq_qr, dequant_scale_w_uq_qr).view(tokens, heads, -1)
     query.copy_(torch.bmm(by_head[..., :nope].transpose(0, 1), weight_uk.float()).transpose(0, 1))
     angles = rope_cos[:, None], rope_sin[:, None]
