@@ -33,6 +33,8 @@ MOST_GATHERED_TOKENS = 16384
 class AscendMoERunner(MoERunner):
     """vLLM still adds the shared experts' result and sums over the TP ranks."""
 
+    routed_scaling_factor: float
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config, experts = self.moe_config, self.routed_experts
