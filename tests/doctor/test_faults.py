@@ -1,13 +1,9 @@
 """The doctor finds the ways in which a device might differ from the simulator."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch_npu
 
-import vllm_ascend_mtp
 from vllm_ascend_mtp.tools.doctor import capacity
 from vllm_ascend_mtp.tools.doctor.cases import CASES
 from vllm_ascend_mtp.tools.doctor.trial import try_case
@@ -120,20 +116,3 @@ def test_a_driver_that_runs_out_of_streams(monkeypatch):
     result = capacity.check_capacity()
     assert result.status == "failed"
     assert "stream" in result.detail
-
-
-def test_every_operator_that_the_plugin_calls_has_a_case():
-    def operators(files):
-        text = "".join(file.read_text() for file in files)
-        return set(re.findall(r"torch_npu\.(npu_\w+)", text))
-
-    package = Path(vllm_ascend_mtp.__file__).parent
-    tried = set(package.glob("tools/doctor/cases/*.py"))
-    # The cases of these three call the plugin's own code.
-    tried |= {
-        package / name
-        for name in ("quantization/formats.py", "attention/prolog.py", "moe/experts.py")
-    }
-    others = set(package.rglob("*.py")) - tried - set(package.glob("simulator/**/*.py"))
-    assert len(operators(others)) > 10
-    assert operators(others) - operators(tried) == set()

@@ -4,6 +4,9 @@ from enum import StrEnum
 
 
 class Form(StrEnum):
+    NORM = "norm"
+    SWIGLU = "swiglu"
+    ROPE = "rope"
     MASKED_ATTENTION = "masked_attention"
     PROLOG = "prolog"
     NZ_WEIGHTS = "nz_weights"

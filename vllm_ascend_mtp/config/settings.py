@@ -142,6 +142,10 @@ class Settings:
             settings = replace(settings, **_PLAIN_SETTINGS.get(form, {}))
         return settings
 
+    def switches_off(self, form: Form) -> bool:
+        plain = _PLAIN_SETTINGS.get(form, {})
+        return any(getattr(self, name) == value for name, value in plain.items())
+
 
 def tiles_by_area() -> bool:
     value = os.environ.get(AREA_TILING, "").strip().lower()

@@ -23,6 +23,7 @@ from filelock import FileLock
 from vllm import envs
 from vllm.logger import init_logger
 
+from vllm_ascend_mtp.config.forms import withdrawn
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def fingerprint(config: VllmConfig) -> str:
         "model": config.model_config.hf_config.to_json_string(),
         "masks_tokens": bool(config.model_config.masked_token_ids),
         "drafts": config.num_speculative_tokens,
+        "plain_forms": sorted(withdrawn),
         "shapes": [
             cache.num_gpu_blocks,
             cache.block_size,

@@ -1,26 +1,139 @@
-"""Runs the checks, and has all ranks agree on which forms to use."""
+"""Runs the checks that a configuration calls for, and has all ranks agree on the outcome."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch_npu
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.model_traits import is_sparse
-from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.kernel_check.mask import masking_faults
+from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.kernel_check import attention, caches, dense, experts
+from vllm_ascend_mtp.kernel_check.bench import Bench
+from vllm_ascend_mtp.moe.exchange import Dispatch
 
 logger = init_logger("vllm.ascend_mtp")
 
+Check = Callable[[Bench], None]
+Fault = tuple[str, Form | None, str]
+"""What failed, the form that is to blame, and how it failed."""
+
+PATIENCE = timedelta(seconds=120)
+"""How long a rank whose dispatch failed waits for the others, which may be stuck inside theirs."""
+_REMEDY = "Run `vllm-ascend-mtp doctor`, and upgrade CANN and its operator package"
+_EXACT = 'lengths: "exact", which makes the host wait for the device'
+
 
 def check_kernels(config: VllmConfig, device: torch.device) -> None:
-    if Settings.of(config).lengths == "exact" or is_sparse(config.model_config):
-        return
-    if faults := masking_faults(config, device):
-        withdrawn[Form.MASKED_ATTENTION] = faults[0]
-        logger.warning(
-            'Masked attention failed its start-up test, so all ranks switch to lengths: "exact"'
-            ", which makes the host wait for the device: %s",
-            faults[0],
-        )
+    """Withdraws each form that fails on any rank. A failure with no plain form stops them all."""
+    started = time.perf_counter()
+    gc.disable()  # Layers are cyclic garbage. Kept young, they are freed without a full collection.
+    try:
+        while (forms := _try_forms(config, device)) is None:
+            if Form.NZ_WEIGHTS in withdrawn and config.model_config.use_mla:
+                withdrawn.setdefault(Form.PROLOG, "it takes only NZ weights")
+    finally:
+        gc.collect(0)
+        gc.enable()
     torch_npu.npu.empty_cache()
+    logger.info(
+        "Checked the kernels in %.1f s. Fused forms in use: %s. Not in use: %s.",
+        time.perf_counter() - started,
+        ", ".join(form for form, why in forms.items() if why is None) or "none",
+        ", ".join(f"{form} ({why})" for form, why in forms.items() if why) or "none",
+    )
+
+
+def _local_checks(config: VllmConfig) -> list[Check]:
+    """Each may rely on the operators of those before it."""
+    model, quantized = config.model_config, config.quant_config is not None
+    sparse, sharded = is_sparse(model), config.parallel_config.decode_context_parallel_size > 1
+    images = model.multimodal_config
+    table: dict[Check, object] = {
+        dense.norms: True,
+        dense.activation: True,
+        dense.rope: not model.use_mla,
+        dense.int8_products: quantized,
+        dense.draw: True,
+        caches.gqa_write: not model.use_mla,
+        caches.latent: model.use_mla,
+        caches.indexer: sparse,
+        attention.merge: sharded or not sparse,
+        attention.paged: not sparse,
+        attention.prefill: not sparse,
+        attention.selected: sparse and not sharded,
+        attention.masked_copies: sparse and sharded,
+        attention.tower: images and images.get_limit_per_prompt("image"),
+        experts.local: model.is_moe,
+        experts.shared: model.is_moe and quantized,
+    }
+    return [check for check, applies in table.items() if applies]
+
+
+@torch.inference_mode()
+def _try_forms(config: VllmConfig, device: torch.device) -> dict[Form, str | None] | None:
+    """None if a form had to be withdrawn, so that its plain one is yet to be tried."""
+    # Layers enter themselves in the config that they are built under.
+    config = copy.copy(config)
+    config.compilation_config = copy.deepcopy(config.compilation_config)
+    bench = Bench(config, device)
+    with set_current_vllm_config(config):
+        if config.model_config.is_moe:
+            # All ranks open the dispatch group together, so this comes before any can drop out.
+            bench.moe = experts.narrow_layer(bench)
+        if not _all_pass(_first_fault(bench, _local_checks(config))):
+            return None
+        # Ranks meet inside dispatch, so none starts it before all have come this far.
+        for int8 in (False, True) if Dispatch.of(config, torch_npu.npu.get_device_name()) else ():
+            fault = _first_fault(bench, [partial(experts.dispatch, int8=int8)])
+            _await_the_others(fault)
+            if not _all_pass(fault):
+                return None
+    return bench.forms
+
+
+def _first_fault(bench: Bench, checks: list[Check]) -> Fault | None:
+    try:
+        for check in checks:
+            check(bench)
+    except RuntimeError as error:
+        where = f"on rank {get_world_group().rank}"
+        return bench.subject, bench.suspect, f"{where}, {' '.join(str(error).split())}"
+    return None
+
+
+def _await_the_others(fault: Fault | None) -> None:
+    arrival = torch.distributed.barrier(get_world_group().cpu_group, async_op=True)
+    if fault is None:
+        arrival.wait()
+        return
+    try:
+        arrival.wait(PATIENCE)
+    except RuntimeError:
+        subject, _, how = fault
+        refuse(f"{subject} failed its start-up test, and other ranks wait in it: {how}", _REMEDY)
+
+
+def _all_pass(mine: Fault | None) -> bool:
+    world = get_world_group()
+    faults: list[Fault | None] = [None] * world.world_size
+    torch.distributed.all_gather_object(faults, mine, world.cpu_group)
+    for subject, form, how in filter(None, faults):
+        if form is None:
+            refuse(f"{subject} failed its start-up test, and has no plain form: {how}", _REMEDY)
+        if form not in withdrawn:
+            withdrawn[form] = how
+            switch = _EXACT if form is Form.MASKED_ATTENTION else f"the plain form of {form}"
+            message = "%s failed its start-up test, so all ranks switch to %s: %s"
+            logger.warning(message, subject, switch, how)
+    return not any(faults)

@@ -4,12 +4,15 @@ import torch
 import torch_npu
 from vllm.model_executor.layers.layernorm import RMSNorm
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
+
 
 class AscendRMSNorm(RMSNorm):
     def forward_oot(
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        if self.variance_size_override is not None or self.weight.dtype != x.dtype:
+        fits = self.variance_size_override is None and self.weight.dtype == x.dtype
+        if not fits or Form.NORM in withdrawn:
             return self.forward_native(x, residual)
         if residual is None:
             return torch_npu.npu_rms_norm(x, self.weight, self.variance_epsilon)[0]

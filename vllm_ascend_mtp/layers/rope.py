@@ -4,12 +4,14 @@ import torch
 import torch_npu
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
+
 
 class AscendRotaryEmbedding(RotaryEmbedding):
     def forward_oot(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if not self.is_neox_style or key is None:
+        if not self.is_neox_style or key is None or Form.ROPE in withdrawn:
             return self.forward_native(positions, query, key)
         angles = self.cos_sin_cache.index_select(0, positions.flatten())[None, :, None]
         cos, sin = (torch.cat([half, half], dim=-1) for half in angles.chunk(2, dim=-1))

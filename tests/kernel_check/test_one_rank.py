@@ -1,0 +1,247 @@
+"""A fault in any fused operator costs its form or stops the server, and a sound device passes."""
+
+import functools
+import json
+
+import pytest
+import torch
+import torch_npu
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import MultiModalConfig, set_current_vllm_config
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+from tests.harness.preloaded import inspect_models_in_process
+from tests.kernel_check import faults
+from tests.kernel_check.faults import ATTENTION, refusal, with_full_mask, wrong_answer
+from tests.kernel_check.models import GQA, MODELS, TOWER, write_model
+from vllm_ascend_mtp.attention.fused import causal_mask
+from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.config.forms import Form, withdrawn
+from vllm_ascend_mtp.config.settings import Settings
+from vllm_ascend_mtp.graphs.cache import fingerprint
+from vllm_ascend_mtp.kernel_check import attention, verdict
+
+DEVICE = torch.device("npu", 0)
+# Operator, model, and the forms that are withdrawn or else what the stop names.
+OUTCOMES = [
+    ("npu_rms_norm", "mla", {Form.NORM}),
+    ("npu_add_rms_norm", "mla", {Form.NORM}),
+    ("npu_swiglu", "gqa", {Form.SWIGLU}),
+    ("npu_swiglu", "mla", "The experts' SwiGLU"),
+    ("npu_rotary_mul", "gqa", {Form.ROPE}),
+    ("npu_mla_prolog_v3", "wide", {Form.PROLOG}),
+    ("npu_mla_prolog_v3", "wide W8A8", {Form.PROLOG}),
+    ("npu_format_cast", "wide", {Form.PROLOG}),
+    ("npu_format_cast", "wide W8A8", {Form.NZ_WEIGHTS, Form.PROLOG}),
+    ("npu_dequant_swiglu_quant", "wide W8A8", {Form.SWIGLU_TO_INT8}),
+    ("npu_dequant_swiglu_quant", "mla W4A8_DYNAMIC", {Form.SWIGLU_TO_INT8}),
+    ("npu_dynamic_quant", "wide W8A8", "The int8 product of mlp.gate_up_proj"),
+    ("npu_quant_matmul", "wide W8A8", "The int8 product of mlp.gate_up_proj"),
+    ("npu_quantize", "wide W8A8", "The int8 product of self_attn.fused_qkv_a_proj"),
+    ("npu_scatter_pa_kv_cache", "gqa", "The cache write"),
+    ("npu_kv_rmsnorm_rope_cache_v2", "mla", "The cache write"),
+    ("npu_interleave_rope", "mla", "Interleaved rope"),
+    ("npu_transpose_batchmatmul", "mla", "The batched matmul"),
+    (ATTENTION, "mla", "Attention with exact lengths"),
+    (ATTENTION, "gqa", "Attention with exact lengths"),
+    (ATTENTION, "sparse DCP", "Masked attention"),
+    ("npu_gather_pa_kv_cache", "mla", "Attention to gathered context"),
+    ("npu_attention_update", "mla", "The merge of partial attention"),
+    ("npu_rotary_mul", "sparse", "The indexer's rope"),
+    ("npu_scatter_nd_update_", "sparse", "The indexer's cache write"),
+    ("npu_lightning_indexer", "sparse", "The indexer"),
+    ("npu_sparse_flash_attention", "sparse", "Sparse attention"),
+    ("npu_moe_gating_top_k", "mla", "The choice of experts"),
+    ("npu_grouped_matmul", "mla", "The grouped matmul"),
+    ("npu_grouped_matmul", "mla W4A8_DYNAMIC", "The grouped matmul"),
+    ("npu_moe_init_routing_v2", "mla", "The routing of tokens to experts"),
+    ("npu_moe_finalize_routing", "mla", "The routing of tokens to experts"),
+]
+
+
+@pytest.fixture(scope="module")
+def config_of(tmp_path_factory):
+    @functools.cache
+    def make(name, settings):
+        options = {"skip_tokenizer_init": True, "load_format": "dummy"}
+        if MODELS[name] is not GQA:
+            options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}
+        folder = write_model(tmp_path_factory.mktemp("model"), name)
+        arguments = EngineArgs(folder, additional_config=json.loads(settings), **options)
+        config = arguments.create_engine_config()
+        if "DCP" in name:
+            config.parallel_config.decode_context_parallel_size = 2
+        if name == "vision":
+            config.model_config.multimodal_config = MultiModalConfig()
+            config.model_config.hf_config.vision_config = TOWER
+        return config
+
+    inspect_models_in_process()
+    return make
+
+
+@pytest.fixture(scope="module")
+def one_rank(config_of, tmp_path_factory):
+    config, store = config_of("mla", "{}"), tmp_path_factory.mktemp("rank") / "store"
+    torch_npu.npu.set_device(DEVICE)
+    with set_current_vllm_config(config), torch.compiler.set_stance("force_eager"):
+        init_worker_distributed_environment(config, 0, f"file://{store}", 0, "hccl")
+        yield
+    destroy_model_parallel()
+    destroy_distributed_environment()
+
+
+@pytest.fixture
+def check(one_rank, config_of, monkeypatch):
+    """Runs the check, and gives what it logged."""
+
+    def run(name, **settings):
+        lines = []
+        if "DCP" in name:  # No check of a shard involves the others.
+            monkeypatch.setattr(attention, "cache_shard", lambda _: Shard(2, 1, 1))
+        for level in ("info", "warning"):
+            monkeypatch.setattr(
+                verdict.logger, level, lambda text, *args: lines.append(text % args)
+            )
+        verdict.check_kernels(config_of(name, json.dumps(settings)), DEVICE)
+        return "\n".join(lines)
+
+    yield run
+    withdrawn.clear()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    return lambda name, *how: monkeypatch.setattr(torch_npu, name, faults.faulty(name, *how))
+
+
+def stop_for(subject):
+    return pytest.raises(ValueError, match=f"{subject} failed its start-up test, and has no plain")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_sound_device_passes_and_is_left_as_it_was(check, config_of, model):
+    def state():
+        seeds = torch.get_rng_state().tolist(), torch_npu.npu.get_rng_state().tolist()
+        return seeds, torch_npu.npu.memory_allocated()
+
+    causal_mask(DEVICE)  # The server keeps this one.
+    config, before = config_of(model, "{}"), state()
+    check(model)
+    assert (withdrawn, state()) == ({}, before)
+    assert config.compilation_config.static_forward_context == {}
+
+
+@pytest.mark.parametrize("model", ["mla", "mla DCP", "gqa", "gqa DCP"])
+def test_exact_lengths_pass_without_trying_the_mask(check, plant, model):
+    plant(ATTENTION, refusal, with_full_mask)
+    assert "masked_attention (switched off)" in check(model, lengths="exact")
+
+
+def test_one_line_says_which_forms_were_chosen_and_why_not(check, plant):
+    plant("npu_dequant_swiglu_quant", refusal)
+    warning, line = check("mla W4A8_DYNAMIC", weight_nz_mode=0).splitlines()
+    assert warning.endswith("on rank 0, call aclnnSomething failed, error code is 561002")
+    assert line.endswith(
+        "Fused forms in use: norm, swiglu, masked_attention. Not in use: swiglu_to_int8 "
+        "(withdrawn), nz_weights (switched off), prolog (the sizes do not fit)."
+    )
+
+
+def test_every_operator_that_serves_has_a_fault_planted():
+    planted = {name for name, *_ in OUTCOMES} | {faults.DISPATCH, faults.COMBINE}
+    assert planted == faults.operators_that_serve()
+
+
+@pytest.mark.parametrize("fault", [wrong_answer, refusal])
+@pytest.mark.parametrize(("operator", "model", "outcome"), OUTCOMES)
+def test_a_faulty_operator(check, plant, operator, model, outcome, fault):
+    plant(operator, fault)
+    if isinstance(outcome, set):
+        check(model)
+        assert withdrawn.keys() == outcome
+    else:
+        with stop_for(outcome) as stop:
+            check(model)
+        stop.match("error code is 561002" if fault is refusal else "the result is off by")
+
+
+@pytest.mark.parametrize("fault", [wrong_answer, refusal])
+@pytest.mark.parametrize(
+    ("model", "when", "subject"),
+    [
+        ("mla", lambda call: call["input_layout"] == "TND", "Prefill attention"),
+        ("gqa", lambda call: call["input_layout"] == "TND", "Prefill attention"),
+        ("vision", lambda call: "return_softmax_lse" not in call, "The vision tower's attention"),
+    ],
+)
+def test_attention_that_is_faulty_in_one_layout(check, plant, model, when, subject, fault):
+    plant(ATTENTION, fault, when)
+    with stop_for(subject):
+        check(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [
+        ("mla", refusal),
+        ("mla", faults.unmasked_from(0)),
+        ("mla", faults.unmasked_from(512)),
+        ("gqa", faults.unmasked_from(8192)),
+        ("mla", faults.hidden_tile_counts(512)),
+        ("mla DCP", faults.hidden_tile_counts(512)),
+        ("gqa", faults.hidden_tile_counts(8192)),
+        ("mla", faults.reading_mask_as(lambda mask: mask[:1].expand_as(mask))),
+        ("mla", faults.reading_mask_as(lambda mask: mask[:, :, :1].expand_as(mask))),
+        ("gqa", faults.reading_mask_as(lambda mask: mask & mask.roll(1, -1))),
+    ],
+    ids=[
+        *("refused", "ignored", "ignored past MLA's tile", "ignored past GQA's tile"),
+        *("hidden tile", "hidden tile of a shard", "hidden GQA tile"),
+        *("the first request's for all", "the first query's for all", "one key too many"),
+    ],
+)
+def test_a_mishandled_mask_brings_exact_lengths(check, config_of, plant, model, fault):
+    plant(ATTENTION, fault, with_full_mask)
+    line = 'Masked attention failed its start-up test, so all ranks switch to lengths: "exact"'
+    assert line in check(model)
+    assert withdrawn.keys() == {Form.MASKED_ATTENTION}
+    assert Settings.of(config_of(model, "{}")).lengths == "exact"
+
+
+def test_a_hidden_tile_stops_a_sparse_model_only_under_dcp(check, plant):
+    plant(ATTENTION, faults.hidden_tile_counts(16), with_full_mask)
+    check("sparse")
+    with stop_for("Masked attention"):
+        check("sparse DCP")
+
+
+def test_a_padding_token_that_is_written_stops_the_server(check, plant):
+    def wrap_around(arguments, _):
+        arguments[4] = arguments[4] % arguments[2][..., 0, 0].numel()
+
+    plant("npu_scatter_pa_kv_cache", wrap_around)
+    with stop_for("The cache write"):
+        check("gqa")
+
+
+def test_a_draw_from_inexact_integer_products_stops_the_server(check):
+    class InexactProducts(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            out = operator(*arguments, **options or {})
+            if operator is not torch.ops.aten.mul.Tensor or out.is_cpu or out.is_floating_point():
+                return out
+            return out.bfloat16().to(out.dtype)
+
+    with InexactProducts(), stop_for("The random draw"):
+        check("gqa")
+
+
+def test_a_withdrawn_form_changes_the_name_of_torchairs_cache(check, config_of, plant):
+    config = config_of("mla", "{}")
+    before = fingerprint(config)
+    plant("npu_rms_norm", refusal)
+    check("mla")
+    assert fingerprint(config) != before

@@ -1,0 +1,227 @@
+"""Attention over the paged cache, over a prompt, over selected entries and over an image."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_ascend_mtp.attention import fused
+from vllm_ascend_mtp.attention.builder import cache_shard
+from vllm_ascend_mtp.attention.fused import Keys, Partial, Queries, each
+from vllm_ascend_mtp.attention.paged import over_cache, over_own
+from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows, SparseRows
+from vllm_ascend_mtp.attention.prefill import attend_prefill
+from vllm_ascend_mtp.attention.sparse import SparseAttention
+from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.config.forms import Form
+from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
+from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.kernel_check import plain
+from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
+from vllm_ascend_mtp.vision.attention import attend_within_tiles
+
+# The most keys that the kernels take at a time.
+_MLA_TILE, _GQA_TILE = 512, 8192
+_SCALE = 0.05
+
+
+def paged(bench: Bench) -> None:
+    """Only entries near a query or a tile's edge are not zero, so each weighs in the result."""
+    masked = bench.begin("Masked attention", Form.MASKED_ATTENTION)
+    if not masked:
+        bench.begin("Attention with exact lengths")
+    tile, most = _MLA_TILE if bench.model.use_mla else _GQA_TILE, _widths(bench)[-1]
+    shard, bound = cache_shard(bench.config), tile + 200
+    visibility = Visibility(
+        shard, bench.block_size, (bound + most) * shard.size, 3 * most, not masked, bench.device
+    )
+    # A mask hides all of the last tile from the last two requests.
+    firsts = np.array([tile + 18, 2, 127])
+    near = (np.append(firsts, [tile, bound])[:, None] + np.arange(-2, most + 1)).ravel()
+    places = torch.from_numpy(np.unique(near.clip(0, visibility.max_entries - 1)))
+    entries = _entries(bench, 3, len(places))
+    cache, table = _paged(bench, entries, places, visibility.table_width)
+    held = shard.position(torch.arange(visibility.max_entries))
+
+    for requests, width in itertools.product((1, 3), _widths(bench)):
+        starts = shard.position(firsts[:requests])
+        positions = torch.from_numpy(starts[:, None] + np.arange(width))
+        told = shard.position(np.full(requests, bound)) if masked else starts
+        lengths = HostLengths(visibility.lengths(told, width))
+        rows = visibility.rows(bench.put(positions), table[:requests], lengths)
+        queries = _queries(bench, requests, width, _attending_heads(bench))
+        got = over_cache(each(queries, bench.put), cache, rows, _SCALE, shard.size > 1)
+
+        last = positions[:, :1].expand(-1, width) - 1 if rows.needs_own_keys else positions
+        seen = held <= last[..., None]
+        zeros = seen.sum(-1) - seen[..., places].sum(-1)
+        mine = each(entries, lambda part: part[:requests])  # noqa: B023
+        lse = got.lse if shard.size > 1 else None
+        _expect(bench, got.out, queries, mine, seen[..., places], zeros, lse)
+        if rows.needs_own_keys:
+            causal = {"sparse_mode": fused.CAUSAL, "atten_mask": rows.causal_mask}
+            seen = torch.ones(requests, width, width).tril().bool()
+            _own(bench, seen, bench.heads, **causal if width > 1 else {})
+
+
+def masked_copies(bench: Bench) -> None:
+    """A sparse model's form under DCP, where any entries may be hidden. It has no plain one."""
+    bench.begin("Masked attention")
+    seen = bench.random(3, 1, bench.text.index_topk) > 0
+    half = seen.shape[-1] // 2
+    seen[..., half] = True
+    seen[1, :, :half] = seen[2, :, half + 1 :] = False
+    mask = bench.put(~seen[:, None])
+    _own(bench, seen, _attending_heads(bench), sparse_mode=fused.FULL_MASK, atten_mask=mask)
+
+
+def merge(bench: Bench) -> None:
+    bench.begin("The merge of partial attention")
+    shards, text = bench.parallel.decode_context_parallel_size, bench.text
+    size = GQA_HEAD_SIZE
+    if bench.model.use_mla:
+        size = text.kv_lora_rank if shards > 1 else text.v_head_dim
+    outs, lses = (bench.random(shards + 1, TOKENS, bench.heads, last) for last in (size, 1))
+    lses[0, 0] = -1e30  # A shard that holds nothing yet.
+    got = fused.merge(list(map(Partial, outs.to(bench.device), lses.to(bench.device))))
+    bench.expect(got.out, (outs * lses.softmax(0)).sum(0))
+    bench.expect(got.lse.cpu().exp(), lses.exp().sum(0))
+
+
+def prefill(bench: Bench) -> None:
+    """Two prompts, and then the same with cached context for the second, from its second block."""
+    ends, context, text = [TOKENS, TOKENS + 130], 21, bench.text
+    own, cached = _entries(bench, ends[-1]), _entries(bench, 1, context)
+    cache, table = _paged(bench, cached, bench.block_size + torch.arange(context), blocks=3)
+    queries = _queries(bench, ends[-1], bench.heads)
+    if is_mla := bench.model.use_mla:
+        queries = queries._replace(query=queries.query[..., : text.qk_nope_head_dim])
+    signs = bench.random(bench.heads, own.key.shape[-1]).sign()
+
+    def stored(keys: Keys) -> tuple[Tensor, Tensor]:
+        return keys.key, keys.value if keys.key_rope is None else keys.key_rope
+
+    def expand(first: Tensor, second: Tensor) -> Keys:
+        if not is_mla:
+            return Keys(first, second)
+        heads, ropes = first * signs.to(first), second.expand(-1, bench.heads, -1)
+        return Keys(heads[..., : text.qk_nope_head_dim], heads[..., -text.v_head_dim :], ropes)
+
+    keys = expand(*map(lambda new, old: torch.cat([new, old[0]]), stored(own), stored(cached)))
+    seen = torch.ones(ends[-1], ends[-1] + context).tril().bool()
+    seen[TOKENS:, :TOKENS] = False
+    offsets, counts = bench.put(torch.tensor([[bench.block_size], [context]]).int())
+    second = bench.put(torch.arange(*ends))
+    chunk = ContextChunk(table, offsets, counts, context, None, second, [len(second)], [context])
+    inputs = each(queries, bench.put), stored(each(own, bench.put)), stored(cache), expand
+    for subject, chunks in ("Prefill attention", []), ("Attention to gathered context", [chunk]):
+        bench.begin(subject)
+        seen[TOKENS:, ends[-1] :] = bool(chunks)
+        out = attend_prefill(*inputs, PrefillRows(slice(0, ends[-1]), ends, chunks), _SCALE)
+        _expect(bench, out, queries, keys, seen)
+
+
+def selected(bench: Bench) -> None:
+    """One request with more entries than a query selects, and one with fewer."""
+    bench.begin("Sparse attention")
+    top_k, width = bench.text.index_topk, _widths(bench)[-1]
+    lengths = torch.tensor([top_k + 100, width + 1])
+    entries = _entries(bench, 2, top_k + 100)
+    cache, table = _paged(bench, entries, torch.arange(top_k + 100))
+    visible = torch.arange(top_k + 100) <= (lengths[:, None] + torch.arange(-width, 0))[..., None]
+    best = bench.random(*visible.shape).masked_fill(~visible, -torch.inf).topk(top_k)
+    seen = torch.zeros_like(visible).scatter(-1, best.indices, True) & visible
+    selection = best.indices.masked_fill(best.values.isinf(), -1).view(2 * width, 1, top_k)
+    ends, queries = torch.tensor([width, 2 * width]), _queries(bench, 2, width, bench.heads)
+    rows = SparseRows(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
+    rows.selection = bench.put(selection.int())
+    tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
+    layer = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")
+    out = layer.attend(tokens, cache, rows, _SCALE).unflatten(0, (2, width))
+    _expect(bench, out, queries, entries, seen)
+
+
+def tower(bench: Bench) -> None:
+    bench.begin("The vision tower's attention")
+    vision = bench.model.hf_config.vision_config
+    patches, heads = (vision.image_size // vision.patch_size) ** 2 + 1, vision.num_attention_heads
+    size, ranks = vision.hidden_size // heads, bench.parallel.tensor_parallel_size
+    query, key, value = bench.random(3, 2, patches, -(-heads // ranks), size)
+    out = attend_within_tiles(bench.put(query), bench.put(key), bench.put(value), size**-0.5).cpu()
+    wanted, _ = plain.attend(query[:, ::16], key, value, torch.ones(1), size**-0.5)
+    bench.expect(out[:, ::16], wanted)
+
+
+def _widths(bench: Bench) -> list[int]:
+    return sorted({1, 1 + bench.config.num_speculative_tokens})
+
+
+def _attending_heads(bench: Bench) -> int:
+    """Under DCP a rank attends with the heads of its whole group."""
+    dcp = bench.parallel.decode_context_parallel_size
+    return bench.heads * max(dcp // bench.parallel.prefill_context_parallel_size, 1)
+
+
+def _queries(bench: Bench, *shape: int) -> Queries:
+    if not bench.model.use_mla:
+        return Queries(bench.random(*shape, GQA_HEAD_SIZE))
+    sizes = bench.text.kv_lora_rank, bench.text.qk_rope_head_dim
+    return Queries(*(bench.random(*shape, size) for size in sizes))
+
+
+def _entries(bench: Bench, *shape: int) -> Keys:
+    latents, ropes = _queries(bench, *shape, bench.model.get_num_kv_heads(bench.parallel))
+    return Keys(latents, bench.random(*latents.shape) if ropes is None else latents, ropes)
+
+
+def _upload(keys: Keys, upload: Callable[[Tensor], Tensor]) -> Keys:
+    """Once for each tensor, since MLA's keys and values must stay one."""
+    return each(keys, functools.cache(upload))
+
+
+def _paged(bench: Bench, entries: Keys, places: Tensor, blocks: int = 0) -> tuple[Keys, Tensor]:
+    """A cache of zeros but for each request's `entries`, and its block table."""
+    size, requests = bench.block_size, len(entries.key)
+    blocks = max(blocks, int(places.max()) // size + 1)
+    table = torch.arange(requests * blocks, 0, -1).view(requests, blocks)
+    slots = bench.put((table[:, places // size] * size + places % size).flatten())
+
+    def spread(part: Tensor) -> Tensor:
+        rows = bench.put(part.flatten(0, 1))
+        cache = rows.new_zeros(table.numel() + 1, size, *rows.shape[1:])
+        cache.flatten(0, 1).index_copy_(0, slots, rows)
+        return cache
+
+    return _upload(entries, spread), bench.put(table.int())
+
+
+def _own(bench: Bench, seen: Tensor, heads: int, **masking: object) -> None:
+    requests, width, count = seen.shape
+    queries, keys = _queries(bench, requests, width, heads), _entries(bench, requests, count)
+    got = over_own(each(queries, bench.put), _upload(keys, bench.put), _SCALE, **masking)
+    _expect(bench, got.out, queries, keys, seen, lse=got.lse)
+
+
+def _expect(
+    bench: Bench,
+    got: Tensor,
+    queries: Queries,
+    keys: Keys,
+    seen: Tensor,
+    zeros: Tensor | int = 0,
+    lse: Tensor | None = None,
+) -> None:
+    query, key = (
+        torch.cat([part for part in parts if part is not None], -1)
+        for parts in (queries, (keys.key, keys.key_rope))
+    )
+    out, total = plain.attend(query, key, keys.value, seen, _SCALE, zeros)
+    bench.expect(got, out)
+    if lse is not None:
+        bench.expect(lse.cpu().exp(), total)

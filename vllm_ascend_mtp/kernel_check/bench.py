@@ -1,0 +1,117 @@
+"""What the checks share: this rank's sizes, seeded inputs, small layers and the comparison."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+
+from vllm_ascend_mtp.config.forms import Form, withdrawn
+from vllm_ascend_mtp.config.settings import Settings
+from vllm_ascend_mtp.kernel_check.plain import Matrix
+from vllm_ascend_mtp.layers.norm import AscendRMSNorm
+
+TOKENS = 8
+# Rounding to bf16 moves a value by at most 2^-8 of itself, and no check chains more than eight.
+_FLOAT_TOLERANCE = 8 * 2.0**-8
+
+
+class Bench:
+    """Inputs are made on the host in fp32, with values that the model's dtype holds exactly."""
+
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        self.config, self.device, self.settings = config, device, Settings.of(config)
+        self.model, self.parallel = config.model_config, config.parallel_config
+        self.text, self.dtype = self.model.hf_text_config, self.model.dtype
+        self.hidden, self.block_size = self.model.get_hidden_size(), config.cache_config.block_size
+        self.heads = self.model.get_num_attention_heads(self.parallel)
+        ranks = self.parallel.tensor_parallel_size
+        width = getattr(self.text, "intermediate_size", 4 * self.hidden)
+        self.mlp_width = width // ranks
+        self.expert_width = getattr(self.text, "moe_intermediate_size", None) or width
+        shared = self.expert_width * (getattr(self.text, "n_shared_experts", None) or 0)
+        self.shared_width = shared // (1 if self.parallel.use_sequence_parallel_moe else ranks)
+        self.generator = torch.Generator().manual_seed(0)
+        self.moe: Any = None
+        self.subject = "The device"
+        self.suspect: Form | None = None
+        """The form to withdraw if the subject fails."""
+        self.forms: dict[Form, str | None] = dict.fromkeys(withdrawn, "withdrawn")
+        """Those that this model could use, each with the reason why it does not, if any."""
+
+    def begin(self, subject: str, form: Form | None = None, fits: bool = True) -> bool:
+        """Names what is tried next. Returns whether it runs in `form`."""
+        self.subject, self.suspect = subject, None
+        if form is None or form in withdrawn:
+            return False
+        if self.settings.switches_off(form):
+            self.forms[form] = "switched off"
+        elif not fits:
+            self.forms.setdefault(form, "the sizes do not fit")
+        else:
+            self.forms[form], self.suspect = None, form
+        return self.suspect is not None
+
+    def expect(self, got: Tensor, wanted: Tensor, *rounded_to_int8: Tensor) -> None:
+        """Row by row. The last arguments are the activations that were quantized on the way."""
+        if got.shape != wanted.shape:
+            raise RuntimeError(f"the result is {list(got.shape)}, not {list(wanted.shape)}")
+        tolerance = _FLOAT_TOLERANCE + sum(map(_int8_error, rounded_to_int8))
+        errors = (got.cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-20)
+        if not (worst := errors.max().item()) <= tolerance:  # NaN fails too.
+            raise RuntimeError(f"the result is off by {worst:.3g} times its size")
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.dtype).float()
+
+    def put(self, tensor: Tensor) -> Tensor:
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(dtype).contiguous().to(self.device)
+
+    def angles(self, width: int) -> list[Tensor]:
+        """Cosines and sines, `[tokens, 1, width]`."""
+        angles = self.random(TOKENS, 1, width // 2).repeat(1, 1, 2)
+        return [angles.cos(), angles.sin()]
+
+    def norm(self, width: int) -> Any:
+        norm = AscendRMSNorm(width, dtype=self.dtype).to(self.device)
+        norm.weight.copy_(self.put(1 + self.random(width) / 4))
+        return norm
+
+    def linear(self, name: str, inputs: int, *outputs: int) -> tuple[Any, Matrix]:
+        """A loaded layer, quantized as the checkpoint's of that name, and its plain form."""
+        matrix = Matrix(inputs, sum(outputs), self.generator, bits=8)
+        options = {"params_dtype": self.dtype, "quant_config": self.config.quant_config}
+        with self.device:
+            layer = MergedColumnParallelLinear(
+                inputs, list(outputs), bias=False, prefix=name, disable_tp=True, **options
+            )
+        is_int8 = layer.weight.dtype == torch.int8
+        layer.weight.copy_(matrix.levels() if is_int8 else matrix.floats().to(self.dtype))
+        loaded = {"weight_scale": matrix.scale, "input_scale": 1 / 32, "input_offset": 3}
+        for part, parameter in layer.named_parameters():
+            if part != "weight":
+                parameter.copy_(torch.as_tensor(loaded.get(part, 0)))
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer, matrix
+
+    def layers_unlike_in(self, *names: str) -> Iterable[str]:
+        """A decoder layer's prefix for each way in which the checkpoint quantizes these parts."""
+        if (quantization := self.config.quant_config) is None:
+            return [""]
+        stored = quantization.description
+        prefixes = {found[0] for name in stored.types if (found := re.match(r".*?\.\d+\.", name))}
+        return {
+            tuple(stored.type_of(part) for name in names for part in stored.parts_of(at + name)): at
+            for at in sorted(prefixes)
+        }.values()
+
+
+def _int8_error(rows: Tensor) -> float:
+    """The most that a row can move, for its size: each entry by half of its 127 steps."""
+    return (rows.abs().amax(-1) / 254 / rows.square().mean(-1).sqrt()).max().item()

@@ -1,0 +1,97 @@
+"""Norms, SwiGLU, rope, int8 products and the random draw."""
+
+from __future__ import annotations
+
+import torch
+
+from vllm_ascend_mtp.config.forms import Form
+from vllm_ascend_mtp.kernel_check import plain
+from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
+from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
+from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
+from vllm_ascend_mtp.quantization.linear import float_weight
+from vllm_ascend_mtp.sampling.draw import sample_rows
+
+
+def norms(bench: Bench) -> None:
+    bench.begin("RMS norm", Form.NORM)
+    x, residual = bench.random(2, TOKENS, bench.hidden)
+    norm = bench.norm(bench.hidden)
+    bench.expect(norm.forward_oot(bench.put(x)), plain.rms_norm(x, norm))
+    normed, total = norm.forward_oot(bench.put(x), bench.put(residual))
+    bench.expect(normed, plain.rms_norm(x + residual, norm))
+    bench.expect(total, x + residual)
+    # MLA norms a slice of its projection, and GQA each head of one.
+    width = getattr(bench.text, "q_lora_rank", None) or bench.model.get_head_size()
+    x, norm = bench.random(TOKENS, 2 * width), bench.norm(width)
+    bench.expect(norm.forward_oot(bench.put(x)[:, :width]), plain.rms_norm(x[:, :width], norm))
+
+
+def activation(bench: Bench) -> None:
+    bench.begin("SwiGLU", Form.SWIGLU)
+    x = bench.random(TOKENS, 2 * bench.mlp_width)
+    bench.expect(AscendSiluAndMul().forward_oot(bench.put(x)), plain.swiglu(x))
+
+
+def rope(bench: Bench) -> None:
+    bench.begin("Rope", Form.ROPE)
+    size, parameters = bench.model.get_head_size(), getattr(bench.text, "rope_parameters", None)
+    turning = int(size * (parameters or {}).get("partial_rotary_factor", 1))
+    layer = AscendRotaryEmbedding(size, turning, TOKENS, 10.0, True, bench.dtype)
+    kv_heads = bench.model.get_num_kv_heads(bench.parallel)
+    inputs = (
+        torch.arange(TOKENS),
+        *(bench.random(TOKENS, n * size) for n in (bench.heads, kv_heads)),
+    )
+    wanted = layer.forward_static(*inputs, size, turning, layer.cos_sin_cache.float(), True)
+    got = layer.to(bench.device).forward_oot(*map(bench.put, inputs))
+    for pair in zip(got, wanted, strict=True):
+        bench.expect(*pair)
+
+
+def int8_products(bench: Bench) -> None:
+    for name, (inputs, outputs) in _projections(bench).items():
+        for prefix in bench.layers_unlike_in(name):
+            if bench.config.quant_config.description.linear_form(prefix + name, False) == "float":
+                continue
+            bench.begin(f"The int8 product of {name}", Form.NZ_WEIGHTS)
+            layer, matrix = bench.linear(prefix + name, inputs, outputs)
+            # On the steps of a static layer's scale, and within its range.
+            x = (32 * bench.random(TOKENS, inputs)).round().clamp(-120, 120) / 32
+            bench.expect(layer(bench.put(x))[0], matrix(x), x)
+            if name.endswith("kv_b_proj"):  # MLA reads this one back.
+                bench.expect(float_weight(layer), matrix.floats())
+
+
+def draw(bench: Bench) -> None:
+    """The host's integers are exact. Equal chances keep rounding from moving a draw."""
+    bench.begin("The random draw")
+    vocabulary = bench.model.get_vocab_size()
+    logits = torch.full((TOKENS, vocabulary), -torch.inf)
+    logits[:, torch.linspace(0, vocabulary - 1, 64).long()] = 0
+    seeds = torch.randint(-(2**63), 2**63 - 1, (TOKENS,), generator=bench.generator)
+    inputs = logits, torch.zeros(TOKENS, dtype=torch.bool), seeds, seeds % 2**17
+    drawn = sample_rows(*(part.to(bench.device) for part in inputs))
+    if not torch.equal(drawn.cpu(), sample_rows(*inputs)):
+        raise RuntimeError("it gave other tokens than the host did from the same seeds")
+
+
+def _projections(bench: Bench) -> dict[str, tuple[int, int]]:
+    """This rank's inputs and outputs."""
+    text, hidden, heads = bench.text, bench.hidden, bench.heads
+    sizes: dict[str, tuple[int, int]] = {}
+    for mlp, width in ("mlp", bench.mlp_width), ("mlp.shared_experts", bench.shared_width):
+        sizes |= {f"{mlp}.gate_up_proj": (hidden, 2 * width), f"{mlp}.down_proj": (width, hidden)}
+    if not bench.model.use_mla:
+        size, kv_heads = bench.model.get_head_size(), bench.model.get_num_kv_heads(bench.parallel)
+        return sizes | {
+            "self_attn.qkv_proj": (hidden, (heads + 2 * kv_heads) * size),
+            "self_attn.o_proj": (heads * size, hidden),
+        }
+    rank, latent, nope = text.q_lora_rank or 0, text.kv_lora_rank, text.qk_nope_head_dim
+    return sizes | {
+        "self_attn.fused_qkv_a_proj": (hidden, rank + latent + text.qk_rope_head_dim),
+        "self_attn.q_b_proj": (rank, heads * (nope + text.qk_rope_head_dim)),
+        "self_attn.kv_b_proj": (latent, heads * (nope + text.v_head_dim)),
+        "self_attn.o_proj": (heads * text.v_head_dim, hidden),
+    }

@@ -1,0 +1,64 @@
+"""What the fused operators should compute, in fp32 on the host."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Prime, so that no tile of a kernel lines up with it.
+_PERIOD = 127
+
+
+class Matrix:
+    """Integer levels with a scale for each output. Rows repeat, so any size is cheap to apply."""
+
+    def __init__(self, inputs: int, outputs: int, generator: torch.Generator, bits: int) -> None:
+        most = 2 ** (bits - 1) - 1
+        shape = _PERIOD, inputs
+        self._rows = torch.randint(-most, most + 1, shape, dtype=torch.int8, generator=generator)
+        self._row_of_output = torch.arange(outputs) % _PERIOD
+        self.scale = (1 + torch.rand(outputs, generator=generator)) / (most * inputs**0.5)
+
+    def levels(self) -> Tensor:
+        """`[outputs, inputs]`."""
+        return self._rows.index_select(0, self._row_of_output)
+
+    def floats(self) -> Tensor:
+        return self.levels() * self.scale[:, None]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x @ self._rows.float().T)[..., self._row_of_output] * self.scale
+
+
+def rms_norm(x: Tensor, norm: Any) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight.cpu().float(), norm.variance_epsilon)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def rotate(x: Tensor, angles: list[Tensor], interleaved: bool) -> Tensor:
+    """Turns the first channels. Interleaved pairs come out parted, as the operators leave them."""
+    cos, sin = angles
+    turning, rest = x.tensor_split([cos.shape[-1]], -1)
+    first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    turned = torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin
+    return torch.cat([turned, rest], -1)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, zeros: Tensor | int = 0
+) -> tuple[Tensor, Tensor]:
+    """Outputs and sums of exponentials, for `[..., tokens, heads, D]` inputs.
+
+    `seen` is `[..., queries, keys]`. Each query also sees `zeros` entries that are all zero.
+    """
+    grouped = query.unflatten(-2, (key.shape[-2], -1))
+    weights = (torch.einsum("...qngd,...knd->...qngk", grouped, key) * scale).exp()
+    weights *= seen[..., None, None, :]
+    total = weights.sum(-1, keepdim=True) + torch.as_tensor(zeros)[..., None, None, None]
+    out = torch.einsum("...qngk,...knd->...qngd", weights / total, value)
+    return out.flatten(-3, -2), total.flatten(-3, -2)
