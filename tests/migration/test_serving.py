@@ -18,7 +18,8 @@ MODEL = "deepseek-v3", "W8A8"
 
 def start(command):
     longer = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}  # Than the demo model's.
-    return Server(derived(*MODEL), *shlex.split(command), env=ENVIRONMENT | longer)
+    room = {"VLLM_ASCEND_MTP_SIM_MEMORY_MB": "4096"}  # For their HCCL_BUFFSIZE.
+    return Server(derived(*MODEL), *shlex.split(command), env=ENVIRONMENT | longer | room)
 
 
 def test_one_node():

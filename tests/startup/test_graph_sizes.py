@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness.command import config_of
 from tests.harness.server import mtp
+from tests.migration.commands import mooncake
 from vllm_ascend_mtp.graphs.sizes import default_sizes, graph_sizes
 
 
@@ -28,6 +29,10 @@ def asking(*sizes):
         (asking(4, 1, 2, 4000), [1, 2, 4, 16, 32, 48, 80]),
         (asking(16), [16, 80]),
         (("--additional-config", '{"graph_prefill_tokens": 0}'), [1, 2, 4, 8, 12, 16]),
+        (
+            ("--kv-transfer-config", json.dumps(mooncake("consumer", 1, (1, 1), (1, 1)))),
+            [1, 2, 4, 8, 12, 16],
+        ),
         (("--max-num-batched-tokens", 64, *asking(1)), [1, 16, 32]),
     ],
 )

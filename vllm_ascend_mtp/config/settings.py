@@ -137,6 +137,9 @@ class Settings:
                 "forbids them. Remove one of the two."
             )
         forking = ForkSettings.of(given.get("forking", {}))
+        if (transfer := config.kv_transfer_config) is not None and not transfer.is_kv_producer:
+            # A decode server gets no prompts, and each token of a graph costs dispatch buffer.
+            given = {"graph_prefill_tokens": 0} | given
         settings = replace(cls(**given), torchair_graph_config=torchair, forking=forking)
         for form in withdrawn:
             settings = replace(settings, **_PLAIN_SETTINGS.get(form, {}))

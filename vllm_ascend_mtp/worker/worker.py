@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch_npu
 from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.distributed import get_dcp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -74,6 +75,8 @@ class AscendWorker(Worker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
+        # The profile runs no attention, so this group would take its HCCL buffers only later.
+        get_dcp_group().all_gather(torch.zeros(1, device=self.device), 0)
         available = super().determine_available_memory()
         if not self.cache_config.kv_cache_memory_bytes:
             available -= self._graph_pool_bytes()

@@ -12,6 +12,7 @@ from vllm.model_executor import model_loader
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.peers import stand_alone
 from vllm_ascend_mtp.tools.preflight.floor import Weights
 from vllm_ascend_mtp.tools.preflight.report import Memory
@@ -49,7 +50,10 @@ class ShapesWorker(AscendWorker):
     def determine_available_memory(self) -> int:
         """Never less than one request needs, so that a layout that does not fit is still run."""
         available = super().determine_available_memory()
-        total, held = self.init_snapshot.total_memory, torch_npu.npu.memory_reserved()
+        total, held = (
+            self.init_snapshot.total_memory,
+            torch_npu.npu.memory_reserved() + held_bytes(),
+        )
         # vLLM counts from the free memory, which stops at 0.
         available -= max(held - total, 0)
 
