@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.demo_checkpoint import derived
-from tests.harness.layouts import serve
-from tests.harness.trial import check_decoding_stays_in_graphs, run_trial
+from tests.harness.layouts import DP2, EP, serve
+from tests.harness.trial import check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from tests.matrix.trial import judge_of
 from vllm_ascend_mtp.reference.language import prompt_ids
 
@@ -50,3 +50,16 @@ def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
     assert 0 < loading["passing"] <= max(sizes)
     if quantized:
         assert sum(layer["torch.int8"] for layer in loading["layers"]) > 0.85 * sum(sizes)
+
+
+@pytest.mark.ranks
+def test_the_tuned_path_on_two_ranks_passes_the_judge():
+    with serve(derived(WIDE, "W8A8"), 3, *DP2, *EP) as server:
+        server.rpc("watch_operators")
+        run_trial(server, judge_of(WIDE, "W8A8"), 3, mixed_jobs(3, ordinary=2)).check()
+        operators = server.rpc("watched_operators")[0]
+        check_decoding_stays_in_graphs(server, ranks=2)
+        assert server.log.count("Not in use: none.") == 2
+        assert server.metric("ascend_plain_form") == 0
+    dispatched, gathered = "npu::npu_moe_distribute_dispatch_v2", "npu::npu_moe_finalize_routing"
+    assert operators.keys() >= {PROLOG, SWIGLU, dispatched, gathered}
