@@ -14,9 +14,10 @@ def register() -> None:
 
     if type(current_platform).__module__ == "vllm_ascend_mtp.platform":
         from vllm_ascend_mtp import scheduler
-        from vllm_ascend_mtp.compat.engine import extend_scheduler
+        from vllm_ascend_mtp.compat import engine, modelslim
 
-        extend_scheduler(scheduler.extended)
+        modelslim.let_the_description_decide()
+        engine.extend_scheduler(scheduler.extended)
         for architecture, model in MODELS.items():
             ModelRegistry.register_model(architecture, model)
         register_speculative_method("medusa", "vllm_ascend_mtp.step.drafters.medusa.MedusaConfig")

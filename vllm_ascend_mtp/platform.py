@@ -95,8 +95,6 @@ class AscendPlatform(Platform):
         from vllm_ascend_mtp.compat.kernel_table import OVERRIDES
 
         register_kernels(OVERRIDES)
-        # No other hook runs in a worker after Ray gives it its variables, and before it allocates.
-        variables.expand_segments()
 
     @classmethod
     @override

@@ -77,6 +77,6 @@ def test_torchair_with_a_float_mtp_layer(demo_model, tmp_path):
 )
 def test_tp_and_ep(demo_model, tmp_path, graphs, mtp):
     model = tmp_path / "model"
-    quantize(demo_model, model, types=EVERY_TYPE, mtp=mtp, old_names=True)
+    quantize(demo_model, model, types=EVERY_TYPE, mtp=mtp, mindie_format=True)
     with serve(model, DRAFTS, *TP2, *EP, *graphs, "--quantization", "ascend") as server:
         check(server, demo_model, model, ranks=2)

@@ -95,7 +95,7 @@ def test_entries_for_a_quantized_cache_change_no_layer():
 @pytest.fixture(scope="module")
 def for_mindie(demo_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mindie")
-    quantize(demo_model, folder, "W8A8_DYNAMIC", old_names=True)
+    quantize(demo_model, folder, "W8A8_DYNAMIC", mindie_format=True)
     return folder
 
 

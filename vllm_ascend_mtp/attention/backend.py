@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+from typing_extensions import override
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -22,28 +23,34 @@ class _NoBuilder(AttentionMetadataBuilder[None]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
+    @override
     def build(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("The pipeline plans attention, not vLLM's runner.")
 
 
 class AscendBackend(AttentionBackend):
     @staticmethod
+    @override
     def get_name() -> str:
         return "CUSTOM"  # vLLM's name for any backend from outside its tree.
 
     @staticmethod
+    @override
     def get_builder_cls() -> type[AttentionMetadataBuilder[Any]]:
         return _NoBuilder
 
     @staticmethod
+    @override
     def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
 
     @classmethod
+    @override
     def supports_pcp(cls) -> bool:
         return True
 
     @classmethod
+    @override
     def supports_dcp(cls) -> bool:
         return True
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch_npu
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -25,15 +26,18 @@ from vllm_ascend_mtp.config.refusals import refuse_model
 
 class GqaBackend(AscendBackend):
     @staticmethod
+    @override
     def get_impl_cls() -> type[GqaAttention]:
         return GqaAttention
 
     @classmethod
+    @override
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         """Layer, then part, then block: the operators need K and V each to be contiguous."""
         return (KVCacheLayout.LHBNC,)
 
     @classmethod
+    @override
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         """Keys in one part and values in the other, with heads padded to the operator's size."""
         row_bytes = spec.num_kv_heads * GQA_HEAD_SIZE * spec.dtype.itemsize
@@ -49,13 +53,13 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
         num_heads: int,
         head_size: int,
         scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        logits_soft_cap: float | None,
-        attn_type: str,
-        kv_sharing_target_layer_name: str | None,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
         **extras: Any,
     ) -> None:
         for feature, setting in {
@@ -67,12 +71,13 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
             if setting is not None:
                 refuse_model(feature)
         self.num_heads = num_heads
-        self.num_kv_heads = num_kv_heads
+        self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
         self._context_workspace = context_workspace(get_current_vllm_config())
 
+    @override
     def forward(
         self,
         layer: torch.nn.Module,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pcp_group
 from vllm.forward_context import get_forward_context
@@ -74,11 +75,13 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         if self._may_fuse and fits_prolog(self.parts, self.num_heads):
             self.prolog = Prolog(self.parts)
 
+    @override
     def forward(
         self,
         positions: torch.Tensor,
         hidden_states: torch.Tensor,
         llama_4_scaling: torch.Tensor | None = None,
+        skip_o_proj: bool = False,
     ) -> torch.Tensor:
         plans = get_forward_context().attn_metadata
         plan = plans and plans[self.latent_cache.layer_name]
@@ -88,7 +91,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             out = self._attend_fused(self.prolog, hidden_states, positions, plan)
         else:
             out = self._attend(hidden_states, positions, llama_4_scaling, plan)
-        return self.parts.o_proj(out.flatten(1))[0]
+        return out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
 
     def _profile(self, hidden_states: torch.Tensor) -> torch.Tensor:
         query = self._project(hidden_states)[0]

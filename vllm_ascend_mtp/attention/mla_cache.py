@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -20,14 +21,17 @@ from vllm_ascend_mtp.attention.backend import AscendBackend
 
 class LatentBackend(AscendBackend):
     @staticmethod
+    @override
     def get_impl_cls() -> NoReturn:
         raise NotImplementedError("An MLA layer attends by itself; its caches only hold entries.")
 
     @classmethod
+    @override
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 
     @classmethod
+    @override
     def is_mla(cls) -> bool:
         return True
 
@@ -40,15 +44,18 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
         self.kv_cache = torch.tensor([])
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
+    @override
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         super().bind_kv_cache(kv_cache)
         # Not a transpose: the prolog compares strides, even that of an axis of size 1. And made
         # here, since torchair would copy a cache to write through a view taken inside its graph.
         self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
 
+    @override
     def get_attn_backend(self) -> type[LatentBackend]:
         return LatentBackend
 
+    @override
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         return FullAttentionManager.layer_config(
             MLAAttentionSpec(

@@ -63,7 +63,7 @@ class Visibility:
         first_held = self.shard.rank * self.shard.interleave
         sharded = self.shard.size > 1
         if self.exact or lengths is None:
-            exact = lengths if lengths is not None else self._exact_lengths(positions[:, 0], width)
+            exact = lengths or self._exact_lengths(positions[:, 0], width).long()
             blind = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
             # Padding keeps the causal diagonal straight, so it may run past the last block.
             return PagedRows(width, F.pad(block_table, (0, 1)), exact, None, blind, self._causal)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from typing_extensions import override
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -77,6 +78,7 @@ class ForkScheduler(Scheduler):
 
     # Arrivals and aborts
 
+    @override
     def add_request(self, request: Request) -> None:
         if request.request_id not in self._records:
             self._found_family(request)
@@ -101,6 +103,7 @@ class ForkScheduler(Scheduler):
         self._branches[request.request_id] = branch
         branch.record.branch_ids.add(request.request_id)
 
+    @override
     def finish_requests(
         self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus
     ) -> list[Request]:
@@ -120,6 +123,7 @@ class ForkScheduler(Scheduler):
             self._forget(record)
         return [record.root for record in records]
 
+    @override
     def _free_request(self, request: Request, delay_free_blocks: bool = False) -> Any:
         freed = super()._free_request(request, delay_free_blocks)
         if self.finished_req_ids_dict is not None:
@@ -138,6 +142,7 @@ class ForkScheduler(Scheduler):
 
     # Who runs
 
+    @override
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self.running.sort(key=self._running_rank)
         scheduled = super().schedule(throttle_prefills)
@@ -169,9 +174,11 @@ class ForkScheduler(Scheduler):
         has_forked = is_root and branch.record.family.children > 0
         return request.is_prefill_chunk, is_root, has_forked, *branch.record.order, branch.number
 
+    @override
     def _holds_kv_blocks(self, request: Request) -> bool:
         return self._branches[request.request_id].number != ROOT
 
+    @override
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
         """The roots, which vLLM asks for once no child is waiting."""
         crowded = self.get_kv_cache_usage() > self._settings.root_cache_threshold
@@ -179,10 +186,12 @@ class ForkScheduler(Scheduler):
             return FCFSRequestQueue()
         return self.waiting
 
+    @override
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         refused = request.request_id in self.grammar_compile_error_reqs
         return not refused and super()._handle_blocked_waiting_request(request)
 
+    @override
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super()._preempt_request(request, *args, **kwargs)
         if self._holds_kv_blocks(request):
@@ -197,6 +206,7 @@ class ForkScheduler(Scheduler):
             return 0
         return max(0, position - self._read_ahead) // self.block_size * self.block_size
 
+    @override
     def _get_local_prefix_cache_hit(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[KVCacheBlocks, int, int, bool]:
@@ -205,6 +215,7 @@ class ForkScheduler(Scheduler):
         blocks, length = branch.record.trunk.prefix(branch.reach)
         return (blocks, length, 0, False) if length and length >= cached[1] else cached
 
+    @override
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
@@ -220,10 +231,12 @@ class ForkScheduler(Scheduler):
             branch.record.trunk.grow(request, branch.reach)
         return kept, stopped
 
+    @override
     def _free_encoder_inputs(self, request: Request) -> None:
         self._branches[request.request_id].record.trunk.hold_images(request)
         super()._free_encoder_inputs(request)
 
+    @override
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
@@ -234,14 +247,15 @@ class ForkScheduler(Scheduler):
 
     # Forking and merging
 
+    @override
     def update_from_output(
-        self, scheduled: SchedulerOutput, sampled: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         self.grammar_compile_error_reqs: dict[str, RequestError] = {
             self._branches[name].record.root.request_id if name in self._branches else name: error
             for name, error in self.grammar_compile_error_reqs.items()
         }
-        by_client = super().update_from_output(scheduled, sampled)
+        by_client = super().update_from_output(scheduler_output, model_runner_output)
         for batch in by_client.values():
             # A family that failed is already forgotten, and its error is under the root's id.
             errors = [each for each in batch.outputs if each.finish_reason == FinishReason.ERROR]

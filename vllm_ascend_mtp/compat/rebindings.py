@@ -1,4 +1,4 @@
-"""Names that vLLM offers no hook for. Only this module and `engine` rebind any in a server."""
+"""Names that vLLM offers no hook for. Only this package rebinds any in a server."""
 
 import pkgutil
 from typing import Any

@@ -2,12 +2,14 @@
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 
 
 class AscendRMSNorm(RMSNorm):
+    @override
     def forward_oot(
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:

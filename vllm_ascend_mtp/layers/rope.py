@@ -2,12 +2,14 @@
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 
 
 class AscendRotaryEmbedding(RotaryEmbedding):
+    @override
     def forward_oot(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch_npu
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group
 from vllm.distributed.parallel_state import GroupCoordinator
@@ -63,6 +64,7 @@ class AscendMoERunner(MoERunner):
         shared = self._shared_experts
         self._fuses_shared = shared is not None and is_fusable(shared._layer)
 
+    @override
     def process_weights_after_loading(self) -> None:
         loaded = self.routed_experts
         up, down = (
@@ -104,6 +106,7 @@ class AscendMoERunner(MoERunner):
             return [get_ep_group()]
         return [group for group in (get_pcp_group(), get_dp_group()) if group.world_size > 1]
 
+    @override
     def _select_forward(self) -> Callable[..., Any]:
         return self._run
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -31,6 +32,7 @@ class QuantizedExperts(FusedMoEMethodBase):
         super().__init__(moe)
         self.forms = forms
 
+    @override
     def create_weights(
         self,
         layer: RoutedExperts,
@@ -51,5 +53,6 @@ class QuantizedExperts(FusedMoEMethodBase):
                 name, rows = f"{matrix}_weight_scale", (num_experts, outputs)
                 add_parameter(layer, name, rows, torch.float32, quant_method="channel", **loading)
 
+    @override
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """It would only describe the weights to vLLM's own kernels."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
@@ -36,6 +37,7 @@ class DynamicLinear(LinearMethodBase):
     def __init__(self) -> None:
         self._tiled = Settings.of(get_current_vllm_config()).weight_nz_mode > 0
 
+    @override
     def create_weights(
         self,
         layer: torch.nn.Module,
@@ -50,11 +52,13 @@ class DynamicLinear(LinearMethodBase):
         add_parameter(layer, "weight", shape, torch.int8, output_dim=0, input_dim=1, **loading)
         add_parameter(layer, "weight_scale", shape[:1], torch.float32, output_dim=0, **loading)
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
         lay_out(layer.weight, self._tiled)
         if layer.bias is not None:  # The operator takes no fp16 bias.
             layer.bias.data = layer.bias.data.float()
 
+    @override
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         rows, scales = torch_npu.npu_dynamic_quant(x)
         return multiply_int8(layer, rows, scales, bias)
@@ -78,6 +82,7 @@ class StaticLinear(DynamicLinear):
 
     form = Form.STATIC
 
+    @override
     def create_weights(self, layer: Any, *sizes: Any, **more: Any) -> None:
         super().create_weights(layer, *sizes, **more)
         by_channel = {"output_dim": 0, "weight_loader": more["weight_loader"]}
@@ -87,6 +92,7 @@ class StaticLinear(DynamicLinear):
         layer.input_scale.dummy_weight_value = 1
         layer.quant_bias.dummy_weight_value = 0
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
         dtype, width = layer.params_dtype, layer.weight.shape[1]
         reciprocal, offset = layer.input_scale.reciprocal().to(dtype), layer.input_offset.to(dtype)
@@ -101,6 +107,7 @@ class StaticLinear(DynamicLinear):
         layer.quant_bias.sub_(offset_products(layer.weight, offset))
         super().process_weights_after_loading(layer)
 
+    @override
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         rows = torch_npu.npu_quantize(
             x, layer.input_reciprocal, layer.input_offset, torch.qint8, axis=-1, div_mode=False

@@ -45,12 +45,12 @@ def quantize(
     types: Mapping[str, str] | None = None,
     rotate: bool = False,
     shards: int = 1,
-    old_names: bool = False,
+    mindie_format: bool = False,
 ) -> None:
     """`types` overrides `kind` for the layers that match its patterns, like `*.0.*.o_proj`.
 
-    `rotate` turns the residual stream, as QuaRot does. `old_names` are those that ModelSlim gives
-    files, norms and the model's type under `--mindie_format --fa_quant`.
+    `rotate` turns the residual stream, as QuaRot does. `mindie_format` names files, norms and
+    the model's type as ModelSlim does under `--mindie_format --fa_quant`.
     """
     if kind not in KINDS:
         raise ValueError(f"The kind {kind!r} is not one of {', '.join(KINDS)}.")
@@ -89,9 +89,9 @@ def quantize(
         tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         description |= {f"{layer}.{part}": type_ for part in parts if part != "bias"}
 
-    if old_names:
+    if mindie_format:
         _add_for_mindie(target, config, tensors, description, kind)
-    suffix = f"_{kind.lower()}" if old_names else ""
+    suffix = f"_{kind.lower()}" if mindie_format else ""
     _write_weights(tensors, target, f"quant_model_weight{suffix or 's'}", shards)
     text = json.dumps(description | header, indent=2)
     (target / DESCRIPTION.replace(".json", f"{suffix}.json")).write_text(text + "\n")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
@@ -21,6 +22,7 @@ class TensorThinkingBudgetState(ThinkingBudgetState):
     of a request that has a budget.
     """
 
+    @override
     def apply_staged_writes(self) -> None:
         arrivals = list(self._reset_reqs) if self.enabled else []
         super().apply_staged_writes()
@@ -31,6 +33,7 @@ class TensorThinkingBudgetState(ThinkingBudgetState):
         for start, stop in scan_ranges(len(arrivals), longest):
             self._remember_markers(requests, torch.full_like(requests, start), stop - start)
 
+    @override
     def apply(self, logits: Tensor, ctx: LogitsContext) -> None:
         if not self.enabled or not self.use_thinking_budget[ctx.idx_mapping_np].any():
             return

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 import torch_npu
+from typing_extensions import override
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 
 _HEAD_SIZE_STEP = 16
@@ -29,8 +30,17 @@ def attend_within_tiles(
 
 
 class AscendTowerAttention(MMEncoderAttention):
+    @override
     def forward_oot(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        max_seqlen: torch.Tensor | None = None,
+        sequence_lengths: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if cu_seqlens is not None:
+            raise NotImplementedError("The tower's attention takes tiles of one length only.")
         query, key, value = (x.unflatten(-1, (-1, self.head_size)) for x in (query, key, value))
         return attend_within_tiles(query, key, value, self.scale).flatten(2)

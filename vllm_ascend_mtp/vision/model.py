@@ -2,6 +2,7 @@
 
 import torch
 from PIL.Image import Image
+from typing_extensions import override
 from vllm.model_executor.models import internvl
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.transformers_utils.processors.internvl import (
@@ -31,6 +32,7 @@ class AreaImageProcessor(InternVLChatImageProcessor):
         columns, rows = self.grid(width, height)
         return columns * rows + (self.use_thumbnail and columns * rows > 1)
 
+    @override
     def _images_to_pixel_values_lst(self, images: list[Image], **_: object) -> list[torch.Tensor]:
         """The limits that come with the call are those that this processor was built with."""
         return [self._pixel_values(image) for image in images]
@@ -48,10 +50,12 @@ class AreaImageProcessor(InternVLChatImageProcessor):
 class ProcessingInfo(internvl.InternVLProcessingInfo):
     ctx_video_token = None  # Images only, so no memory is set aside for video.
 
+    @override
     def get_image_processor(self, **kwargs: object) -> InternVLChatImageProcessor:
         stock = super().get_image_processor(**kwargs)
         return AreaImageProcessor(**vars(stock)) if tiles_by_area() else stock
 
+    @override
     def get_num_image_tokens(
         self, *, image_width: int, image_height: int, processor: InternVLChatProcessor
     ) -> int:

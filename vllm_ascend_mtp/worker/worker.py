@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.logger import init_logger
@@ -23,6 +24,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_ascend_mtp import layers
 from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.compat import rebindings
+from vllm_ascend_mtp.config import variables
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
@@ -52,7 +54,11 @@ class AscendWorker(Worker):
     def bypass_graphs(self, bypass: bool) -> None:
         self.model_runner.pipeline.stages.bypasses_graphs = bypass
 
+    @override
     def init_device(self) -> None:
+        variables.expand_segments()
+        if self._uses_graphs:
+            variables.check_capture()  # A Ray node has an environment of its own.
         rebindings.apply()
         layers.register()
         register_loaders(self.vllm_config)
@@ -74,6 +80,7 @@ class AscendWorker(Worker):
         self._init_workspace_and_model_runner()
 
     @torch.inference_mode()
+    @override
     def determine_available_memory(self) -> int:
         # The profile runs no attention, so this group would take its HCCL buffers only later.
         get_dcp_group().all_gather(torch.zeros(1, device=self.device), 0)
@@ -86,13 +93,13 @@ class AscendWorker(Worker):
         return min(available, most_cache_bytes(specs))
 
     @torch.inference_mode()
+    @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
         pipeline, started = self.model_runner.pipeline, time.perf_counter()
-        uses_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         with set_current_vllm_config(self.vllm_config):
-            warm_up(pipeline, self.model_runner.kv_cache_config, capture=uses_graphs)
+            warm_up(pipeline, self.model_runner.kv_cache_config, capture=self._uses_graphs)
         torch_npu.npu.synchronize()
-        if uses_graphs:
+        if self._uses_graphs:
             logger.info(
                 "Captured %d %s graphs in %.1f s, for steps of %s rows.",
                 len(pipeline.stages.graphs),
@@ -106,8 +113,13 @@ class AscendWorker(Worker):
             probe.attached.begin_serving()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    @override
     def execute_dummy_batch(self) -> None:
         self.model_runner.run_idle_step()
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
 
     def _graph_pool_bytes(self) -> int:
         """The graphs keep a pool of their own, as large as their largest step, and a mask."""
@@ -140,11 +152,14 @@ class AscendWorker(Worker):
             )
         return torch.device("npu", index)
 
+    @override
     def _make_model_runner(self) -> AscendRunner:
         return AscendRunner(self.vllm_config, self.device)
 
+    @override
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
+    @override
     def _validate_triton(self) -> None:
         """Every kernel on the serving path has a tensor form."""

@@ -24,11 +24,13 @@ class MedusaConfig(SpeculatorConfig):
     speculator_class = f"{__name__}.HeadSpeculator"
 
     @classmethod
+    @override
     def default_model(cls, spec: SpeculativeConfig) -> str:
         spec.revision = spec.revision or spec.target_model_config.revision
         return spec.target_model_config.model
 
     @classmethod
+    @override
     def configure(cls, spec: SpeculativeConfig) -> None:
         super().configure(spec)
         if spec.num_speculative_tokens is None:
@@ -47,12 +49,15 @@ class HeadSpeculator(BaseSpeculator):
     def load_model(self, target: Any) -> None:
         self.model.attach(getattr(target, "language_model", target))
 
+    @override
     def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
         """The pipeline's graphs hold the heads."""
 
+    @override
     def capture(self) -> None:
         """The pipeline's graphs hold the heads."""
 
+    @override
     def propose(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("The pipeline drafts, not vLLM's runner.")
 

@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch_npu
+from typing_extensions import override
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.model_executor import model_loader
@@ -32,6 +33,7 @@ class ShapesWorker(AscendWorker):
     """The target's, then any drafter's."""
     memory: Memory
 
+    @override
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         weights = self.weights = []
         stock: Any = model_loader._LOAD_FORMAT_TO_MODEL_LOADER["dummy"]
@@ -47,6 +49,7 @@ class ShapesWorker(AscendWorker):
         with patch.dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER, dummy=WeighingLoader):
             super().load_model(load_dummy_weights=load_dummy_weights)
 
+    @override
     def determine_available_memory(self) -> int:
         """Never less than one request needs, so that a layout that does not fit is still run."""
         available = super().determine_available_memory()
