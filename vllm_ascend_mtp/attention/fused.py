@@ -75,8 +75,12 @@ def merge(parts: list[Partial]) -> Partial:
     return Partial(out.view(first.out.shape), lse.view(first.lse.shape))
 
 
-def join(outputs: list[torch.Tensor], num_tokens: int) -> torch.Tensor:
-    """The short and the long requests' outputs, then zeros for any padding that vLLM added."""
+def join(
+    outputs: list[torch.Tensor], num_tokens: int, filler: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The short and the long requests' outputs, then any padding: `filler`'s rows, or zeros."""
     if (padding := num_tokens - sum(len(out) for out in outputs)) > 0:
-        outputs = [*outputs, outputs[0].new_zeros(padding, *outputs[0].shape[1:])]
+        if filler is None or len(filler) < padding:
+            filler = outputs[0].new_zeros(padding, *outputs[0].shape[1:])
+        outputs = [*outputs, filler[:padding]]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -63,15 +63,19 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self._sparse = None
         if mla_modules.is_sparse:
             self._sparse = SparseAttention(config, mla_modules, prefix)
-        # vLLM's speculator sets these two, for its later draft passes to reuse the first's choice.
-        self.skip_topk = skip_topk
-        self.topk_indices_buffer = mla_modules.topk_indices_buffer
+        self.skip_topk = skip_topk  # It takes the selection of a layer before it.
 
     def process_weights_after_loading(self) -> None:
-        """Split the up-projection by head, for absorbed attention."""
-        weight = float_weight(self.parts.kv_b_proj).unflatten(0, (self.num_heads, -1))
-        self.key_up = weight[:, : self.nope_width].contiguous()
-        self.value_up = weight[:, self.nope_width :].transpose(1, 2).contiguous()
+        """Split the up-projection into keys and values, and leave its layer empty."""
+        up = self.parts.kv_b_proj
+        by_head = float_weight(up).unflatten(0, (self.num_heads, -1))
+        keys, values = by_head[:, : self.nope_width], by_head[:, self.nope_width :]
+        # Where they are equally wide, one batched product gives both, each of them contiguous.
+        batches = [[keys, values]] if keys.shape == values.shape else [[keys], [values]]
+        self._expansions = [torch.stack(batch).flatten(1, 2) for batch in batches]
+        self.key_up = self._expansions[0][0].view(keys.shape)
+        self.value_up = values.transpose(1, 2).contiguous()
+        up.weight.data = up.weight.new_empty(0)
         if self._may_fuse and fits_prolog(self.parts, self.num_heads):
             self.prolog = Prolog(self.parts)
 
@@ -126,11 +130,11 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         assert rows is not None
         real = slice(0, rows.num_tokens)
         cos_sin = [part[real] for part in self._rotation(positions, plan)]
-        selects = plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
+        selects = self._selects(plan)
         queries, query_latent = prolog(
             hidden_states[real], self.key_up, cos_sin, plan.slots[real], self._cache, selects
         )
-        if plan.sparse is not None:
+        if selects:
             self._select(hidden_states[real], query_latent, positions, cos_sin, plan)
         return join([self._attend_absorbed(queries, None, rows)], len(hidden_states))
 
@@ -161,10 +165,10 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         query_rope = torch_npu.npu_interleave_rope(
             query[:, :, None, self.nope_width :].contiguous(), cos, sin
         )
-        queries = Queries(query[..., : self.nope_width], query_rope.squeeze(2))
+        queries = Queries(query[..., : self.nope_width].contiguous(), query_rope.squeeze(2))
 
         outputs = []
-        if plan.sparse is not None:
+        if self._selects(plan):
             self._select(hidden_states, query_latent, positions, [cos, sin], plan)
         if (rows := plan.sparse or plan.paged) is not None:
             some = each(queries, lambda part: part[: rows.num_tokens])
@@ -174,7 +178,11 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             outputs.append(
                 attend_prefill(queries, own, self._cache, self._expand, plan.prefill, self.scale)
             )
-        return join(outputs, tokens)
+        # Padding may hold anything finite, and a weight is at hand without a launch.
+        return join(outputs, tokens, self.value_up.view(-1, self.num_heads, self.value_width))
+
+    def _selects(self, plan: AttentionPlan) -> bool:
+        return plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
 
     def _select(
         self,
@@ -186,15 +194,9 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     ) -> None:
         assert self._sparse is not None
         assert plan.sparse is not None
-        rows = plan.sparse
-        if not (self.skip_topk or rows.keeps_selection):
-            rows.selection = self._sparse.select(
-                hidden_states, query_latent, positions, cos_sin, plan
-            )
-            if self._sparse.outlives_its_pass and not torch.compiler.is_compiling():
-                self.topk_indices_buffer = rows.selection
-        elif rows.selection is None:
-            rows.selection = self.topk_indices_buffer[: rows.num_tokens]
+        plan.sparse.selection = self._sparse.select(
+            hidden_states, query_latent, positions, cos_sin, plan
+        )
 
     def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> tuple[torch.Tensor, ...]:
         rope = self.parts.rotary_emb
@@ -236,12 +238,11 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         return _project_heads(out, self.value_up)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:
-        heads = self.parts.kv_b_proj(latent.squeeze(1))[0].unflatten(1, (self.num_heads, -1))
-        return Keys(
-            heads[..., : self.nope_width],
-            heads[..., self.nope_width :],
-            rope.expand(-1, self.num_heads, -1),
+        products = (latent.squeeze(1)[None] @ weights.mT for weights in self._expansions)
+        keys, values = (
+            part.unflatten(1, (self.num_heads, -1)) for batch in products for part in batch
         )
+        return Keys(keys, values, rope.expand(-1, self.num_heads, -1))
 
 
 def _project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

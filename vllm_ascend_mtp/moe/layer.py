@@ -27,8 +27,11 @@ from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused, side_by_sid
 
 logger = init_logger("vllm.ascend_mtp")
 
-MOST_GATHERED_TOKENS = 16384
-"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
+MOST_GATHERED_TOKENS = 16384 + 2048
+"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows.
+
+The excess over a power of two is for a step's rows, which come on top of its prompts' tokens.
+"""
 
 
 class AscendMoERunner(MoERunner):
@@ -140,6 +143,7 @@ class AscendMoERunner(MoERunner):
             return self._dispatch_and_combine(*inputs)[:own]
         if padded <= self._gathered_run:
             return self._gather_and_scatter(*inputs)[:own]
+        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
         runs = (part.split(self._gathered_run) for part in inputs)
         return torch.cat(list(map(self._gather_and_scatter, *runs)))[:own]
 
