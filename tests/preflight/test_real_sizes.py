@@ -18,6 +18,7 @@ from tests.migration.commands import (
     ENVIRONMENT,
     decode_server,
     drafts,
+    flag,
     one_node,
     prefill_server,
     ranks,
@@ -56,6 +57,7 @@ PADDING = "the rows that pad a step to one token a TP rank are routed to experts
 ACTIVATIONS = "the floor has no activations, and 96 tokens of 128 heads meet only one expert"
 SELECTIONS = "each of a request's 1 + K tokens reads its own selection, and the floor counts one"
 GATHERING = "under DCP each token's selection is copied out at full length, and then read"
+LAYER_LAUNCHES = "a layer with experts takes 41 launches, and the target leaves it 37"
 # By layout and by whether the step holds a lone request: the cause, and the most that it may cost.
 MISSES = {
     ("V3, prefill server", "lone"): (PADDING, 1.76),
@@ -128,6 +130,30 @@ def test_a_decode_step_moves_little_more_than_its_floor(layout, load):
 @pytest.mark.parametrize(("layout", "load"), MISSES)
 def test_a_step_that_moves_more_gets_no_worse(layout, load):
     assert bytes_over_floor(layout, load) <= MISSES[layout, load][1]
+
+
+@cache
+def launches_in_a_long_prefill():
+    """A prompt with no cached context, beside a full set of rows."""
+    one_graph = flag("compilation", decode_cudagraph_capture_request_sizes=[16])
+    command = (
+        f"{BASE} {ranks(4, 4)} --max-num-seqs 16 --max-model-len 4096 "
+        f"--max-num-batched-tokens 4096 {drafts(3)} {one_graph} --batch 16"
+    )
+    report = examine(DEEPSEEK_V3, "A3", command)
+    prefill = report["steps"][-1]
+    print(prefill["counts"])
+    assert (report["problems"], prefill["tokens"], prefill["context"]) == ([], 4095, 0)
+    return prefill["counts"]["launches"]
+
+
+@pytest.mark.xfail(reason=LAYER_LAUNCHES, raises=AssertionError, strict=True)
+def test_a_long_prefill_launches_only_what_it_needs():
+    assert launches_in_a_long_prefill() <= 2400
+
+
+def test_a_long_prefill_launches_no_more_than_it_did():
+    assert launches_in_a_long_prefill() <= 2650
 
 
 def test_a_layout_that_does_not_fit_or_is_refused_is_a_problem():
