@@ -1,15 +1,17 @@
 """The variables that get a default, and those that are refused before any weight loads."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tests.harness.command import config_of
+from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.transfer.rank import TransferRank
+from vllm_ascend_mtp.worker.worker import AscendWorker
 
 NPU, GENERIC, TIMEOUT = "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "ASCEND_TRANSFER_TIMEOUT"
 EXPANDABLE, PINNED = "expandable_segments:True", "pin_memory_expandable_segments:True"
@@ -28,10 +30,6 @@ class Started(Exception):
 
 def start(*_, **__):
     raise Started(dict(os.environ))
-
-
-class Worker:
-    __init__ = start
 
 
 @pytest.fixture(autouse=True)
@@ -57,14 +55,13 @@ def own_environment(monkeypatch):
     ],
 )
 def test_a_worker_expands_segments_unless_the_user_chose(demo_model, monkeypatch, given, expected):
-    """Every executor starts its workers through this wrapper, and Ray's gives them `given` late."""
-    monkeypatch.setattr("vllm.triton_utils.dispatcher.register_kernels", lambda _: None)
-    monkeypatch.setattr("vllm.v1.worker.worker_base.resolve_obj_by_qualname", lambda _: Worker)
-    config = config_of(demo_model)
+    """Ray gives a worker `given` late, so the default is set just before the device is used."""
+    monkeypatch.setattr(rebindings, "apply", start)
+    config_of(demo_model)
     assert not {NPU, GENERIC} & set(os.environ)
     os.environ.update(given)
     with pytest.raises(Started) as started:
-        WorkerWrapperBase().init_worker([{"vllm_config": config}])
+        AscendWorker.init_device(SimpleNamespace(_uses_graphs=False))
     (seen,) = started.value.args
     assert {name: seen[name] for name in (NPU, GENERIC) if name in seen} == (expected or given)
 
