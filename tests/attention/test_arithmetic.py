@@ -76,7 +76,7 @@ def test_a_query_sees_exactly_its_past_however_loose_the_bound(seed):
                 seen = np.flatnonzero(~rows.mask[request, 0, query, :bound].numpy())
                 assert np.array_equal(seen, np.flatnonzero(hand <= position))
                 if shard.size > 1:
-                    assert rows.blind[request, query] == (len(seen) == 0)
+                    assert rows.sees_nothing[request, query] == (len(seen) == 0)
 
 
 def test_context_chunks_cover_each_context_once_within_the_workspace(seed):

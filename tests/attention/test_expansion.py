@@ -1,11 +1,10 @@
-"""MLA's up-projection as it is held after loading, and the joining of a pass's outputs."""
+"""MLA's up-projection as it is held after loading."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from vllm_ascend_mtp.attention.fused import join
 from vllm_ascend_mtp.attention.mla import AscendLatentAttention
 
 TOKENS, HEADS, LATENT, ROPE = 5, 3, 512, 64
@@ -29,10 +28,3 @@ def test_latents_expand_to_keys_and_values_that_need_no_copy(nope, value):
         torch.testing.assert_close(got.cpu().double(), expected, rtol=2**-8, atol=1e-5)
     assert torch.equal(layer.key_up.cpu(), weight.view(HEADS, -1, LATENT)[:, :nope])
     assert up.weight.numel() == 0
-
-
-@pytest.mark.parametrize(("padding", "value"), [(0, 7), (2, 7), (3, 0)])
-def test_padding_is_the_filler_where_that_is_long_enough(padding, value):
-    outputs = [torch.full((1, 4), 1.0), torch.full((2, 4), 2.0)]
-    joined = join(outputs, 3 + padding, filler=torch.full((2, 4), 7.0))
-    assert joined[:, 0].tolist() == [1, 2, 2] + [value] * padding

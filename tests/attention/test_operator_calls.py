@@ -11,8 +11,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 from vllm_ascend_mtp.attention import gqa
 from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.attention.fused import Keys, Queries
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer, LatentBackend
-from vllm_ascend_mtp.attention.plan import AttentionPlan, PrefillRows
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer
+from vllm_ascend_mtp.attention.plan import AttentionPlan, PrefillMetadata
 from vllm_ascend_mtp.attention.prefill import attend_prefill
 from vllm_ascend_mtp.attention.prolog import Prolog
 
@@ -43,7 +43,7 @@ def check_causal(out, query, key, value, counts):
 
 def test_the_prolog_takes_the_caches_as_bound_and_writes_no_padding(monkeypatch):
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True, raising=False)
-    layers = [CacheLayer(str(width), width, LatentBackend) for width in (512, 64)]
+    layers = [CacheLayer(str(width), width) for width in (512, 64)]
     for layer in layers:
         layer.bind_kv_cache(torch.zeros(2, 1, 16, layer.width, dtype=BF16, device="npu"))
     parts = SimpleNamespace(
@@ -75,7 +75,7 @@ def test_heads_of_256_go_in_one_call_for_all_requests(monkeypatch):
         (key, value),
         None,
         lambda key, value: Keys(key[..., :192], value, key[..., 192:]),
-        PrefillRows(slice(0, 12), [5, 6, 12], []),
+        PrefillMetadata(slice(0, 12), [5, 6, 12], []),
         0.1,
     )
     assert layouts == ["TND"]
@@ -89,7 +89,7 @@ def test_a_step_may_hold_more_tokens_than_a_gqa_cache_has_slots(monkeypatch):
     cache = torch.zeros(2, 1, 16, 256, dtype=BF16, device="npu").transpose(0, 1)
     slots = torch.full((40,), -1)
     slots[2::3] = torch.arange(13)
-    plan = AttentionPlan(slots.to("npu"), prefill=PrefillRows(slice(0, 40), [40], []))
+    plan = AttentionPlan(slots.to("npu"), prefill=PrefillMetadata(slice(0, 40), [40], []))
     out = layer.forward(None, query, key, value, cache, plan, torch.empty_like(query))
     check_causal(out, query, key, value, [40])
     for part, rows in zip(cache.cpu()[0], (key, value), strict=True):

@@ -145,6 +145,7 @@ class ObservedWorker(AscendWorker):
         return {"allocated": now, "passing": peak - now}
 
     def load_model(self, **options):
+        torch.npu.reset_peak_memory_stats()  # Or the start-up check's peak would count.
         super().load_model(**options)
         self._loaded = self.memory()
 

@@ -29,7 +29,7 @@ OUTCOMES = [
     ("npu_rms_norm", "mla", {Form.NORM}),
     ("npu_add_rms_norm", "mla", {Form.NORM}),
     ("npu_swiglu", "gqa", {Form.SWIGLU}),
-    ("npu_swiglu", "mla", "The experts' SwiGLU"),
+    ("npu_swiglu", "mla", {Form.SWIGLU}),
     ("npu_rotary_mul", "gqa", {Form.ROPE}),
     ("npu_mla_prolog_v3", "wide", {Form.PROLOG}),
     ("npu_mla_prolog_v3", "wide W8A8", {Form.PROLOG}),

@@ -12,7 +12,12 @@ from vllm.distributed import get_dcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_mtp.attention import context
-from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PrefillRows, SparseRows
+from vllm_ascend_mtp.attention.plan import (
+    AttentionPlan,
+    ContextChunk,
+    PrefillMetadata,
+    SparseMetadata,
+)
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
 
@@ -40,7 +45,7 @@ class Spans(NamedTuple):
 def add_spans(
     plan: AttentionPlan, spans: Spans, visibility: Visibility, config: VllmConfig
 ) -> None:
-    device, query_ends = plan.slots.device, np.cumsum(spans.query_lens)
+    device, query_ends = plan.slot_mapping.device, np.cumsum(spans.query_lens)
     if plan.sparse is not None:
         plan.sparse = _extended(plan.sparse, spans, device)
         return
@@ -54,25 +59,25 @@ def add_spans(
         context_workspace(config),
     )
     first = plan.paged.num_tokens
-    plan.prefill = PrefillRows(
+    plan.prefill = PrefillMetadata(
         slice(first, first + int(query_ends[-1])),
         query_ends.tolist(),
         [_upload(chunk, spans.block_table, device) for chunk in chunks],
     )
 
 
-def _extended(rows: SparseRows, spans: Spans, device: torch.device) -> SparseRows:
+def _extended(metadata: SparseMetadata, spans: Spans, device: torch.device) -> SparseMetadata:
     def joined(before: torch.Tensor, after: np.ndarray) -> torch.Tensor:
         return torch.cat([before, async_tensor_h2d(after, device=device, dtype=before.dtype)])
 
-    missing = rows.block_table.shape[1] - spans.block_table.shape[1]
-    owners = np.repeat(np.arange(len(spans.starts)) + len(rows.lengths), spans.query_lens)
-    return SparseRows(
-        rows.num_tokens + len(owners),
-        joined(rows.block_table, np.pad(spans.block_table, ((0, 0), (0, missing)))),
-        joined(rows.query_ends, rows.num_tokens + np.cumsum(spans.query_lens)),
-        joined(rows.lengths, spans.starts + spans.query_lens),
-        None if rows.owners is None else joined(rows.owners, owners),
+    missing = metadata.block_table.shape[1] - spans.block_table.shape[1]
+    owners = np.repeat(np.arange(len(spans.starts)) + len(metadata.lengths), spans.query_lens)
+    return SparseMetadata(
+        metadata.num_tokens + len(owners),
+        joined(metadata.block_table, np.pad(spans.block_table, ((0, 0), (0, missing)))),
+        joined(metadata.query_ends, metadata.num_tokens + np.cumsum(spans.query_lens)),
+        joined(metadata.lengths, spans.starts + spans.query_lens),
+        None if metadata.owners is None else joined(metadata.owners, owners),
     )
 
 

@@ -25,15 +25,15 @@ class Chunk:
 
 def plan_chunks(
     contexts: np.ndarray,
-    reach: np.ndarray,
+    gathered: np.ndarray,
     query_counts: np.ndarray,
     shard: Shard,
     block_size: int,
     workspace: int,
 ) -> Iterator[Chunk]:
-    """Request `i` attends to its first `contexts[i]` positions, in `reach[i]` entries a rank."""
+    """Request `i` attends to its first `contexts[i]` positions, in `gathered[i]` entries a rank."""
     first_query = np.cumsum(query_counts) - query_counts
-    for pieces in _pack(reach, block_size, workspace // shard.size):
+    for pieces in _pack(gathered, block_size, workspace // shard.size):
         requests, offsets, counts = np.array(pieces).T
         # By rank and piece, how many of the entries read lie inside the context.
         held = np.stack(
@@ -57,11 +57,11 @@ def plan_chunks(
         )
 
 
-def _pack(reach: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[int, int, int]]]:
+def _pack(gathered: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[int, int, int]]]:
     """Room is spent in whole blocks, because a gather can only start at a block's first entry."""
     pieces: list[tuple[int, int, int]] = []
     free = room
-    for request, entries in enumerate(reach.tolist()):
+    for request, entries in enumerate(gathered.tolist()):
         offset = 0
         while offset < entries:
             count = min(entries - offset, free)

@@ -75,12 +75,8 @@ def merge(parts: list[Partial]) -> Partial:
     return Partial(out.view(first.out.shape), lse.view(first.lse.shape))
 
 
-def join(
-    outputs: list[torch.Tensor], num_tokens: int, filler: torch.Tensor | None = None
-) -> torch.Tensor:
-    """The short and the long requests' outputs, then any padding: `filler`'s rows, or zeros."""
+def join(outputs: list[torch.Tensor], num_tokens: int) -> torch.Tensor:
+    """The rows' and the packed tokens' outputs, then zeros for PCP's padding."""
     if (padding := num_tokens - sum(len(out) for out in outputs)) > 0:
-        if filler is None or len(filler) < padding:
-            filler = outputs[0].new_zeros(padding, *outputs[0].shape[1:])
-        outputs = [*outputs, filler[:padding]]
+        outputs = [*outputs, outputs[0].new_zeros(padding, *outputs[0].shape[1:])]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

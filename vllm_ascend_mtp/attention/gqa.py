@@ -100,11 +100,11 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
             self._cache = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
         keys, values = self._cache
         # The operator refuses more tokens than the cache has slots, even if it would skip them.
-        written, most = len(plan.slots), keys.shape[0] * keys.shape[1]
+        written, most = len(plan.slot_mapping), keys.shape[0] * keys.shape[1]
         for start in range(0, written, most):
             run = slice(start, min(start + most, written))
             torch_npu.npu_scatter_pa_kv_cache(
-                key[run], value[run], keys, values, plan.slots[run], cache_mode="Norm"
+                key[run], value[run], keys, values, plan.slot_mapping[run], cache_mode="Norm"
             )
         queries, outputs = Queries(query), []
         if plan.paged is not None:

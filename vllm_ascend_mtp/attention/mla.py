@@ -16,7 +16,7 @@ from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.paged import attend_paged
-from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedRows, SparseRows
+from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
@@ -126,17 +126,17 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         positions: torch.Tensor,
         plan: AttentionPlan,
     ) -> torch.Tensor:
-        rows = plan.sparse or plan.paged
-        assert rows is not None
-        real = slice(0, rows.num_tokens)
+        metadata = plan.sparse or plan.paged
+        assert metadata is not None
+        real = slice(0, metadata.num_tokens)
         cos_sin = [part[real] for part in self._rotation(positions, plan)]
         selects = self._selects(plan)
         queries, query_latent = prolog(
-            hidden_states[real], self.key_up, cos_sin, plan.slots[real], self._cache, selects
+            hidden_states[real], self.key_up, cos_sin, plan.slot_mapping[real], self._cache, selects
         )
         if selects:
             self._select(hidden_states[real], query_latent, positions, cos_sin, plan)
-        return join([self._attend_absorbed(queries, None, rows)], len(hidden_states))
+        return join([self._attend_absorbed(queries, None, metadata)], len(hidden_states))
 
     @property
     def _cache(self) -> Entries:
@@ -160,7 +160,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             pcp = get_pcp_group()
             compressed = pcp.all_gather(compressed, dim=0)
             mine = slice(pcp.rank_in_group * tokens, (pcp.rank_in_group + 1) * tokens)
-        latent, rope = self._write_cache(compressed, cos, sin, plan.slots)
+        latent, rope = self._write_cache(compressed, cos, sin, plan.slot_mapping)
         own, cos, sin = (latent[mine], rope[mine]), cos[mine], sin[mine]
         query_rope = torch_npu.npu_interleave_rope(
             query[:, :, None, self.nope_width :].contiguous(), cos, sin
@@ -170,16 +170,15 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         outputs = []
         if self._selects(plan):
             self._select(hidden_states, query_latent, positions, [cos, sin], plan)
-        if (rows := plan.sparse or plan.paged) is not None:
-            some = each(queries, lambda part: part[: rows.num_tokens])
+        if (metadata := plan.sparse or plan.paged) is not None:
+            some = each(queries, lambda part: part[: metadata.num_tokens])
             absorbed = some._replace(query=_project_heads(some.query, self.key_up))
-            outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), rows))
+            outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), metadata))
         if plan.prefill is not None:
             outputs.append(
                 attend_prefill(queries, own, self._cache, self._expand, plan.prefill, self.scale)
             )
-        # Padding may hold anything finite, and a weight is at hand without a launch.
-        return join(outputs, tokens, self.value_up.view(-1, self.num_heads, self.value_width))
+        return join(outputs, tokens)
 
     def _selects(self, plan: AttentionPlan) -> bool:
         return plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
@@ -226,15 +225,15 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         return latent.squeeze(1), rope.squeeze(1)
 
     def _attend_absorbed(
-        self, queries: Queries, own: Keys | None, rows: PagedRows | SparseRows
+        self, queries: Queries, own: Keys | None, metadata: PagedMetadata | SparseMetadata
     ) -> torch.Tensor:
         latents = self.latent_cache.entries
         cache = Keys(latents, latents, self.rope_cache.entries)
-        if isinstance(rows, PagedRows):
-            out = attend_paged(queries, cache, own, rows, self.scale)
+        if isinstance(metadata, PagedMetadata):
+            out = attend_paged(queries, cache, own, metadata, self.scale)
         else:
             assert self._sparse is not None
-            out = self._sparse.attend(queries, cache, rows, self.scale)
+            out = self._sparse.attend(queries, cache, metadata, self.scale)
         return _project_heads(out, self.value_up)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:

@@ -22,7 +22,7 @@ from vllm_ascend_mtp.attention.fused import (
     needs_heads_first,
     pad_heads,
 )
-from vllm_ascend_mtp.attention.plan import PagedRows
+from vllm_ascend_mtp.attention.plan import PagedMetadata
 from vllm_ascend_mtp.graphs import acl, torchair
 
 # Not -inf: a merge of nothing but empty parts, as for padding, is then still defined.
@@ -30,35 +30,37 @@ _EMPTY_LSE = -1e30
 
 
 def attend_paged(
-    queries: Queries, cache: Keys, own: Keys | None, rows: PagedRows, scale: float
+    queries: Queries, cache: Keys, own: Keys | None, metadata: PagedMetadata, scale: float
 ) -> torch.Tensor:
     """`[tokens, heads, D]` queries over `[blocks, block size, KV heads, D]` caches.
 
     The cache already holds the step's `own` keys.
     """
-    queries = each(queries, rows.to_rows)
-    if rows.blind is None:
-        return rows.to_tokens(over_cache(queries, cache, rows, scale, with_lse=False).out)
-    over_shard = partial(over_cache, cache=cache, rows=rows, scale=scale, with_lse=True)
-    parts = across_shards(queries, over_shard, rows.blind)
-    if rows.needs_own_keys:
+    queries = each(queries, metadata.to_rows)
+    if metadata.sees_nothing is None:
+        return over_cache(queries, cache, metadata, scale, with_lse=False).out.flatten(0, 1)
+    over_shard = partial(over_cache, cache=cache, metadata=metadata, scale=scale, with_lse=True)
+    parts = across_shards(queries, over_shard, metadata.sees_nothing)
+    if metadata.needs_own_keys:
         assert own is not None
-        parts.append(over_own(queries, each(own, rows.to_rows), scale, **_causal(rows)))
-    return rows.to_tokens(merge(parts).out.to(queries.query.dtype))
+        parts.append(over_own(queries, each(own, metadata.to_rows), scale, **_causal(metadata)))
+    return merge(parts).out.to(queries.query.dtype).flatten(0, 1)
 
 
 def across_shards(
-    queries: Queries, attend: Callable[[Queries], Partial], blind: torch.Tensor
+    queries: Queries, attend: Callable[[Queries], Partial], sees_nothing: torch.Tensor
 ) -> list[Partial]:
     """Two collectives: all heads go to every shard, and each head's partial results come home.
 
-    Queries are `[requests, width, heads, D]`, and `blind` marks those that see nothing here.
+    Queries are `[requests, width, heads, D]`, and `sees_nothing` marks those that see nothing here.
     """
     dcp, head_group = get_dcp_group(), _head_group()
     out, lse = attend(queries if head_group is None else _gather_heads(queries, head_group))
 
-    blind = blind[:, :, None, None]
-    packed = torch.cat([out.float().masked_fill(blind, 0), lse.masked_fill(blind, _EMPTY_LSE)], -1)
+    sees_nothing = sees_nothing[:, :, None, None]
+    packed = torch.cat(
+        [out.float().masked_fill(sees_nothing, 0), lse.masked_fill(sees_nothing, _EMPTY_LSE)], -1
+    )
     by_owner = packed.unflatten(2, (-1, queries.query.shape[2])).movedim(2, 0)
     outgoing = by_owner.repeat(dcp.world_size // len(by_owner), 1, 1, 1, 1)
     incoming = dcp.device_communicator.all_to_all_single(outgoing)
@@ -80,37 +82,37 @@ def _gather_heads(queries: Queries, group: GroupCoordinator) -> Queries:
     return Queries(*(part.contiguous() for part in gathered.split(widths, dim=-1)))
 
 
-def _masking(rows: PagedRows) -> dict[str, Any]:
-    if rows.mask is None and rows.blind is None:
-        return _causal(rows)
-    return {"sparse_mode": FULL_MASK, "atten_mask": rows.mask}
+def _masking(metadata: PagedMetadata) -> dict[str, Any]:
+    if metadata.mask is None and metadata.sees_nothing is None:
+        return _causal(metadata)
+    return {"sparse_mode": FULL_MASK, "atten_mask": metadata.mask}
 
 
-def _causal(rows: PagedRows) -> dict[str, Any]:
-    if rows.width == 1:  # A lone query sees every key, and GQA has no causal mode for it.
+def _causal(metadata: PagedMetadata) -> dict[str, Any]:
+    if metadata.width == 1:  # A lone query sees every key, and GQA has no causal mode for it.
         return {"sparse_mode": FULL_MASK}
-    return {"sparse_mode": CAUSAL, "atten_mask": rows.causal_mask}
+    return {"sparse_mode": CAUSAL, "atten_mask": metadata.causal_mask}
 
 
 def over_cache(
-    queries: Queries, cache: Keys, rows: PagedRows, scale: float, with_lse: bool
+    queries: Queries, cache: Keys, metadata: PagedMetadata, scale: float, with_lse: bool
 ) -> Partial:
     """`[requests, width, heads, D]` queries over this rank's cache alone."""
-    if isinstance(rows.lengths, torch.Tensor):
-        operator = partial(torchair.paged_attention, rows.lengths)
+    if isinstance(metadata.lengths, torch.Tensor):
+        operator = partial(torchair.paged_attention, metadata.lengths)
     else:
-        operator = partial(acl.paged_attention, rows.lengths)
+        operator = partial(acl.paged_attention, metadata.lengths)
     _, block_size, kv_heads, _ = cache.key.shape
     return _attend(
         operator,
         queries,
         each(cache, lambda part: part.flatten(2)),
-        block_table=rows.block_table,
+        block_table=metadata.block_table,
         block_size=block_size,
         num_key_value_heads=kv_heads,
         softmax_scale=scale,
         return_softmax_lse=with_lse,
-        **_masking(rows),
+        **_masking(metadata),
     )
 
 

@@ -10,37 +10,29 @@ from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
 @dataclass
-class PagedRows:
-    """Requests of up to 1 + K queries, padded to `[requests, width]`, that read the paged cache."""
+class PagedMetadata:
+    """A step's `[rows, width]` queries, which read the paged cache."""
 
     width: int
     block_table: torch.Tensor
     lengths: HostLengths | torch.Tensor
     mask: torch.Tensor | None
     """True where a slot is hidden. None when `lengths` are exact."""
-    blind: torch.Tensor | None
-    """`[requests, width]`, true where a query sees nothing in this rank's shard."""
+    sees_nothing: torch.Tensor | None
+    """`[rows, width]`, true where a query sees nothing in this rank's shard."""
     causal_mask: torch.Tensor
-    pad: torch.Tensor | None = None
-    """The token that fills each row, where the batch does not come padded."""
-    unpad: torch.Tensor | None = None
 
     @property
     def num_tokens(self) -> int:
-        return len(self.block_table) * self.width if self.unpad is None else len(self.unpad)
+        return len(self.block_table) * self.width
 
     @property
     def needs_own_keys(self) -> bool:
         """Without a mask, a shard supplies only what came before the step."""
-        return self.mask is None and self.blind is not None
+        return self.mask is None and self.sees_nothing is not None
 
     def to_rows(self, tokens: torch.Tensor) -> torch.Tensor:
-        rows = tokens[: self.num_tokens] if self.pad is None else tokens.index_select(0, self.pad)
-        return rows.contiguous().unflatten(0, (-1, self.width))
-
-    def to_tokens(self, rows: torch.Tensor) -> torch.Tensor:
-        tokens = rows.flatten(0, 1)
-        return tokens if self.unpad is None else tokens.index_select(0, self.unpad)
+        return tokens[: self.num_tokens].contiguous().unflatten(0, (-1, self.width))
 
 
 @dataclass
@@ -59,8 +51,8 @@ class ContextChunk:
 
 
 @dataclass
-class PrefillRows:
-    """Longer queries, whose lengths the host knows."""
+class PrefillMetadata:
+    """Packed prompt tokens, whose lengths the host knows."""
 
     tokens: slice
     query_ends: list[int]
@@ -68,7 +60,7 @@ class PrefillRows:
 
 
 @dataclass
-class SparseRows:
+class SparseMetadata:
     """Requests with any number of queries, whose lengths only the device needs to know."""
 
     num_tokens: int
@@ -85,12 +77,12 @@ class SparseRows:
 
 @dataclass
 class AttentionPlan:
-    slots: torch.Tensor
-    paged: PagedRows | None = None
-    prefill: PrefillRows | None = None
-    sparse: SparseRows | None = None
+    slot_mapping: torch.Tensor
+    paged: PagedMetadata | None = None
+    prefill: PrefillMetadata | None = None
+    sparse: SparseMetadata | None = None
     split: bool = False
-    """The tokens are one PCP rank's share, and `slots` cover those of all ranks."""
+    """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
     rotations: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = field(default_factory=dict)
     """Cosines and sines by rope table, looked up by the first layer for the rest."""
 

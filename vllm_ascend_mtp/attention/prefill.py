@@ -19,7 +19,7 @@ from vllm_ascend_mtp.attention.fused import (
     each,
     merge,
 )
-from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows
+from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES
 
 _HEAD_SIZE_BESIDE_ROPE = 128
@@ -33,14 +33,14 @@ def attend_prefill(
     own: Entries,
     cache: Entries,
     expand: Callable[[torch.Tensor, torch.Tensor], Keys],
-    rows: PrefillRows,
+    metadata: PrefillMetadata,
     scale: float,
 ) -> torch.Tensor:
     """`queries` and `own` cover the whole batch; `expand` turns cache entries into keys."""
-    queries = each(queries, lambda part: part[rows.tokens].contiguous())
-    keys = expand(own[0][rows.tokens], own[1][rows.tokens])
-    out, lse = _attend(queries, keys, rows.query_ends, rows.query_ends, scale, CAUSAL)
-    if not rows.context:
+    queries = each(queries, lambda part: part[metadata.tokens].contiguous())
+    keys = expand(own[0][metadata.tokens], own[1][metadata.tokens])
+    out, lse = _attend(queries, keys, metadata.query_ends, metadata.query_ends, scale, CAUSAL)
+    if not metadata.context:
         return out
     out = out.float()
 
@@ -56,7 +56,7 @@ def attend_prefill(
         out.index_copy_(0, picked, merged.out)
         lse.index_copy_(0, picked, merged.lse)
 
-    for chunk in rows.context:
+    for chunk in metadata.context:
         add(chunk)
     return out.to(queries.query.dtype)
 

@@ -13,7 +13,7 @@ from vllm_ascend_mtp.attention import sparse_shards
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Queries, pad_heads
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
-from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseRows
+from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
 
 _ABSORBED = 2
@@ -44,36 +44,40 @@ class SparseAttention:
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> torch.Tensor:
-        indexer, rows = self._indexer, plan.sparse
-        assert rows is not None
+        indexer, metadata = self._indexer, plan.sparse
+        assert metadata is not None
         queries, keys = indexer.project(hidden_states, query_latent, cos_sin)
         indexer.remember(
-            get_pcp_group().all_gather(keys, dim=0) if plan.split else keys, plan.slots
+            get_pcp_group().all_gather(keys, dim=0) if plan.split else keys, plan.slot_mapping
         )
-        queries = IndexQueries(*(part[: rows.num_tokens] for part in queries))
-        positions = positions[: rows.num_tokens]
+        queries = IndexQueries(*(part[: metadata.num_tokens] for part in queries))
+        positions = positions[: metadata.num_tokens]
         if self._shard.size > 1:
-            return sparse_shards.select(indexer, queries, self._shard.count(positions + 1), rows)
-        best = indexer.best(queries, rows.block_table, rows.query_ends, rows.lengths)
+            return sparse_shards.select(
+                indexer, queries, self._shard.count(positions + 1), metadata
+            )
+        best = indexer.best(queries, metadata.block_table, metadata.query_ends, metadata.lengths)
         if self.outlives_its_pass:  # A later pass could see what this one's causal mode hides.
             ranks = torch.arange(self._top_k, device=best.device)
             return best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)
         return best
 
-    def attend(self, queries: Queries, cache: Keys, rows: SparseRows, scale: float) -> torch.Tensor:
-        assert rows.selection is not None
+    def attend(
+        self, queries: Queries, cache: Keys, metadata: SparseMetadata, scale: float
+    ) -> torch.Tensor:
+        assert metadata.selection is not None
         if self._shard.size > 1:
-            return sparse_shards.attend(queries, cache, rows.selection, scale)
+            return sparse_shards.attend(queries, cache, metadata.selection, scale)
         padded = pad_heads(queries)
         out = torch_npu.npu_sparse_flash_attention(
             padded.query,
             cache.key,
             cache.value,
-            rows.selection,
+            metadata.selection,
             scale,
-            block_table=rows.block_table,
-            actual_seq_lengths_query=rows.query_ends,
-            actual_seq_lengths_kv=rows.lengths,
+            block_table=metadata.block_table,
+            actual_seq_lengths_query=metadata.query_ends,
+            actual_seq_lengths_kv=metadata.lengths,
             query_rope=padded.query_rope,
             key_rope=cache.key_rope,
             layout_query="TND",

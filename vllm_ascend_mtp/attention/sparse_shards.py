@@ -16,28 +16,28 @@ from vllm.distributed import get_dcp_group
 from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries, each, merge
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
 from vllm_ascend_mtp.attention.paged import across_shards, over_own
-from vllm_ascend_mtp.attention.plan import SparseRows
+from vllm_ascend_mtp.attention.plan import SparseMetadata
 
 # Each token copies out top-k entries: 2.4 MB at DeepSeek's sizes.
 TOKENS_AT_A_TIME = 128
 
 
 def select(
-    indexer: Indexer, queries: IndexQueries, lengths: torch.Tensor, rows: SparseRows
+    indexer: Indexer, queries: IndexQueries, lengths: torch.Tensor, metadata: SparseMetadata
 ) -> torch.Tensor:
     """This rank's flat cache slots, with `NO_ENTRY` anywhere among them.
 
     `lengths` say how many of the rank's entries each token sees.
     """
-    assert rows.owners is not None
+    assert metadata.owners is not None
     runs = [
         _select(
             indexer,
             IndexQueries(queries.query[run], queries.weights[run]),
-            rows.block_table.index_select(0, rows.owners[run]),
+            metadata.block_table.index_select(0, metadata.owners[run]),
             lengths[run].int(),
         )
-        for run in _runs(rows.num_tokens)
+        for run in _runs(metadata.num_tokens)
     ]
     return torch.cat(runs)[:, None]
 
@@ -61,7 +61,7 @@ def _attend(
         atten_mask=hidden[:, None],
     )
     some = each(queries, lambda part: part[run, None])
-    parts = across_shards(some, over_copies, blind=(~hidden).sum(dim=-1) == 0)
+    parts = across_shards(some, over_copies, sees_nothing=(~hidden).sum(dim=-1) == 0)
     return merge(parts).out[:, 0].to(latents.dtype)
 
 

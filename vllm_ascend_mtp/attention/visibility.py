@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_ascend_mtp.attention.fused import causal_mask
-from vllm_ascend_mtp.attention.plan import PagedRows, SparseRows
+from vllm_ascend_mtp.attention.plan import PagedMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.shard import Integers, Shard
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
@@ -54,7 +54,7 @@ class Visibility:
 
     def rows(
         self, positions: torch.Tensor, block_table: torch.Tensor, lengths: HostLengths | None
-    ) -> PagedRows:
+    ) -> PagedMetadata:
         """For `[requests, width]` query positions. The next call overwrites the mask.
 
         Without the host's `lengths` the device computes exact ones, as torchair's operator allows.
@@ -64,20 +64,22 @@ class Visibility:
         sharded = self.shard.size > 1
         if self.exact or lengths is None:
             exact = lengths or self._exact_lengths(positions[:, 0], width).long()
-            blind = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
+            sees_nothing = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
             # Padding keeps the causal diagonal straight, so it may run past the last block.
-            return PagedRows(width, F.pad(block_table, (0, 1)), exact, None, blind, self._causal)
+            return PagedMetadata(
+                width, F.pad(block_table, (0, 1)), exact, None, sees_nothing, self._causal
+            )
         mask = self._mask[: requests * width * len(self._held)].view(requests, 1, width, -1)
         torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
         table = block_table[:, : self.table_width].contiguous()
-        blind = positions < first_held if sharded else None
-        return PagedRows(width, table, lengths, mask, blind, self._causal)
+        sees_nothing = positions < first_held if sharded else None
+        return PagedMetadata(width, table, lengths, mask, sees_nothing, self._causal)
 
-    def sparse_rows(self, positions: torch.Tensor, block_table: torch.Tensor) -> SparseRows:
+    def sparse_metadata(self, positions: torch.Tensor, block_table: torch.Tensor) -> SparseMetadata:
         """The sparse operators take lengths from the device, and need no mask."""
         requests, width = positions.shape
         tokens = torch.arange(requests * width, dtype=torch.int32, device=positions.device)
-        return SparseRows(
+        return SparseMetadata(
             requests * width,
             F.pad(block_table, (0, 1)),
             tokens[width - 1 :: width] + 1,

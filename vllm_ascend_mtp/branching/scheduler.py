@@ -53,7 +53,7 @@ class _Record:
 class _Branch:
     record: _Record
     number: int
-    reach: int
+    shared_tokens: int
     """How much of the trunk it has a use for, in tokens."""
 
 
@@ -91,7 +91,7 @@ class ForkScheduler(Scheduler):
         name = f"{self._unguessable}-{arrival}"
         trunk = Trunk(name, root, self.kv_cache_manager, self.encoder_cache_manager)
         record = self._records[root.request_id] = _Record(root, (priority, arrival), family, trunk)
-        self._enrol(root, _Branch(record, ROOT, reach=0))
+        self._enrol(root, _Branch(record, ROOT, shared_tokens=0))
         root.sampling_params._stop_token_ids_set -= {self._markers.fork}
         if root.use_structured_output or root.resumable:
             feature = "Streaming input" if root.resumable else "Structured output"
@@ -200,7 +200,7 @@ class ForkScheduler(Scheduler):
 
     # What branches share
 
-    def _reach(self, position: int) -> int:
+    def _shared_before(self, position: int) -> int:
         """The whole blocks that do not depend on the token at `position`, even in drafts."""
         if not self._shares_blocks:
             return 0
@@ -212,7 +212,7 @@ class ForkScheduler(Scheduler):
     ) -> tuple[KVCacheBlocks, int, int, bool]:
         cached = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
         branch = self._branches[request.request_id]
-        blocks, length = branch.record.trunk.prefix(branch.reach)
+        blocks, length = branch.record.trunk.prefix(branch.shared_tokens)
         return (blocks, length, 0, False) if length and length >= cached[1] else cached
 
     @override
@@ -226,9 +226,9 @@ class ForkScheduler(Scheduler):
             for position, token in enumerate(kept, request.num_tokens - len(kept)):
                 # A recurrent state may be gone by the time a fork needs it.
                 if token == self._markers.fork or self.has_mamba_layers:
-                    branch.reach = self._reach(position)
+                    branch.shared_tokens = self._shared_before(position)
         if not is_stale:  # Or it was preempted since, and has no blocks.
-            branch.record.trunk.grow(request, branch.reach)
+            branch.record.trunk.grow(request, branch.shared_tokens)
         return kept, stopped
 
     @override
@@ -293,7 +293,7 @@ class ForkScheduler(Scheduler):
         name = f"{record.trunk.request_id}-{fork.number}"
         hashed = max(0, fork.position - self._read_ahead) // self.hash_block_size
         child = child_request(name, root, fork, self._markers, room, hashed)
-        self._enrol(child, _Branch(record, fork.number, self._reach(fork.position)))
+        self._enrol(child, _Branch(record, fork.number, self._shared_before(fork.position)))
         super().add_request(child)
         child.spec_decode_metrics = root.spec_decode_metrics
 

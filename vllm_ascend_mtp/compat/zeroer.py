@@ -29,8 +29,8 @@ class BlockZeroer:
         firsts, strides, counts = (facts // page).T
         self._pages = ranges(firsts, counts)
         self._strides = np.repeat(strides, counts)
-        pool = zeros.new_empty(0).set_(caches[0].untyped_storage())
-        self._pool = pool[: len(pool) // page * page].view(-1, page)
+        pages = caches[0].untyped_storage().nbytes() // (page * zeros.element_size())
+        self._pool = caches[0].as_strided((pages, page), (page, 1), 0)
         self._zeros = zeros.view(-1, page)
 
     def zero(self, blocks: list[int]) -> None:

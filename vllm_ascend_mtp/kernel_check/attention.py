@@ -15,7 +15,7 @@ from vllm_ascend_mtp.attention import fused
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Partial, Queries, each
 from vllm_ascend_mtp.attention.paged import over_cache, over_own
-from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillRows, SparseRows
+from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.prefill import attend_prefill
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.attention.visibility import Visibility
@@ -123,7 +123,7 @@ def prefill(bench: Bench) -> None:
     for subject, chunks in ("Prefill attention", []), ("Attention to gathered context", [chunk]):
         bench.begin(subject)
         seen[TOKENS:, ends[-1] :] = bool(chunks)
-        out = attend_prefill(*inputs, PrefillRows(slice(0, ends[-1]), ends, chunks), _SCALE)
+        out = attend_prefill(*inputs, PrefillMetadata(slice(0, ends[-1]), ends, chunks), _SCALE)
         _expect(bench, out, queries, keys, seen)
 
 
@@ -139,7 +139,7 @@ def selected(bench: Bench) -> None:
     seen = torch.zeros_like(visible).scatter(-1, best.indices, True) & visible
     selection = best.indices.masked_fill(best.values.isinf(), -1).view(2 * width, 1, top_k)
     ends, queries = torch.tensor([width, 2 * width]), _queries(bench, 2, width, bench.heads)
-    rows = SparseRows(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
+    rows = SparseMetadata(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
     rows.selection = bench.put(selection.int())
     tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
     layer = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")

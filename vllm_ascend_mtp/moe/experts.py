@@ -36,6 +36,13 @@ def swiglu_to_int8(
     )
 
 
+def _swiglu(products: Tensor) -> Tensor:
+    if Form.SWIGLU not in withdrawn:
+        return torch_npu.npu_swiglu(products)
+    gate, up = products.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
 class FloatMatrices(torch.nn.Module):
     """One for each expert. The constructor rearranges the weights it is given, in place."""
 
@@ -141,7 +148,7 @@ class Experts(torch.nn.Module):
             rows, row_scales = swiglu_to_int8(products, self.up.scale, row_scales, counts)
             del products  # The layer's largest tensor.
         else:
-            rows = torch_npu.npu_swiglu(self.up(rows, row_scales, counts))
+            rows = _swiglu(self.up(rows, row_scales, counts))
             if self.down.takes_int8:
                 rows, row_scales = torch_npu.npu_dynamic_quant(rows)
         return self.down(rows, row_scales, counts)

@@ -38,14 +38,14 @@ class TensorThinkingBudgetState(ThinkingBudgetState):
         if not self.enabled or not self.use_thinking_budget[ctx.idx_mapping_np].any():
             return
         total_len = self.req_states.total_len.gpu
-        reach = MAX_DRAFT_TOKENS + max(len(marker) for marker, _ in self._markers())
-        self._remember_markers(ctx.idx_mapping, total_len[ctx.idx_mapping] - reach, reach)
+        window = MAX_DRAFT_TOKENS + max(len(marker) for marker, _ in self._markers())
+        self._remember_markers(ctx.idx_mapping, total_len[ctx.idx_mapping] - window, window)
 
         requests = ctx.expanded_idx_mapping
         all_token_ids = self.req_states.all_token_ids.gpu
         history = History(all_token_ids, total_len, requests, ctx.input_ids, ctx.expanded_local_pos)
         lengths = history.lengths
-        width = max(reach, len(self.reasoning_end_token_ids))
+        width = max(window, len(self.reasoning_end_token_ids))
         tail = history.last(width - arange(width, logits))
         opened, closed = (
             torch.maximum(latest[requests], _find_last(marker, tail, lengths - width))

@@ -46,7 +46,7 @@ class Forward(NamedTuple):
         written = written & (positions < inputs.capacity[:, None])
         slots = visibility.shard.slots(positions, written, table, visibility.block_size).flatten()
         if visibility.sparse:
-            return AttentionPlan(slots, sparse=visibility.sparse_rows(positions, table))
+            return AttentionPlan(slots, sparse=visibility.sparse_metadata(positions, table))
         return AttentionPlan(slots, visibility.rows(positions, table, lengths))
 
     def __call__(

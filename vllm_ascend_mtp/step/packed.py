@@ -74,9 +74,9 @@ class Packed:
 
     def add_to(self, plan: AttentionPlan, context: StepContext, cache: PagedCache) -> None:
         """Under PCP every rank caches the tokens of all, so the slots cover all."""
-        batch, own, row_slots = self.batch, self.own, plan.slots[None]
+        batch, own, row_slots = self.batch, self.own, plan.slot_mapping[None]
         if self.is_split:
-            copies = row_slots.new_full((len(self.shares) - 1, len(plan.slots)), NO_SLOT)
+            copies = row_slots.new_full((len(self.shares) - 1, len(plan.slot_mapping)), NO_SLOT)
             row_slots = torch.cat([row_slots, copies])
         slots = torch.stack([self._slots(rank, cache) for rank in range(len(self.shares))])
         if len(own.owners):
@@ -90,7 +90,7 @@ class Packed:
             spans = Spans(starts, own.counts, gathered, tables)
             add_spans(plan, spans, cache.visibility, context.config)
         slots_on_device = async_tensor_h2d(slots, device=context.device)
-        plan.slots = torch.cat([row_slots, slots_on_device], dim=1).flatten()
+        plan.slot_mapping = torch.cat([row_slots, slots_on_device], dim=1).flatten()
         plan.split = self.is_split
 
     def _slots(self, rank: int, cache: PagedCache) -> torch.Tensor:

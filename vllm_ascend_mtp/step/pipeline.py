@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from vllm.forward_context import DPMetadata
-from vllm.utils.math_utils import round_up
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 
@@ -67,11 +66,6 @@ class Pipeline:
             graphs = AclGraphs(rebinds_every_step=isinstance(graph_lengths, ReadBackLengths))
         self._graph_lengths = graph_lengths
         self.stages = Stages(context, Forward(context.config, cache), graph_lengths, graphs)
-        # Or under sequence parallelism each layer of an eager pass would pad its tokens.
-        parallel = context.config.parallel_config
-        self.token_multiple = (
-            parallel.tensor_parallel_size if parallel.use_sequence_parallel_moe else 1
-        )
         transfer = context.config.kv_transfer_config
         self._takes_arrivals = transfer is not None and transfer.is_kv_consumer
 
@@ -95,11 +89,9 @@ class Pipeline:
         step = Step(batch, self.sizes[bisect_left(self.sizes, vote.rows)], None, vote.holds_prefill)
         if vote.is_eager:
             step.eager = work or EagerWork(Packed(batch))
-            in_rows, multiple = step.size * context.width, self.token_multiple
-            tokens = [round_up(in_rows + packed, multiple) for packed in vote.packed_tokens]
-            step.eager.packed.size = tokens[parallel.data_parallel_rank] - in_rows
             if parallel.data_parallel_size > 1:
-                step.eager.across_dp = DPMetadata(torch.tensor(tokens))
+                tokens = torch.tensor(vote.packed_tokens) + step.size * context.width
+                step.eager.across_dp = DPMetadata(tokens)
         return step
 
     def run_target(self, step: Step) -> None:

@@ -23,9 +23,7 @@ def run_largest_prefill(pipeline: Pipeline, tokens: int) -> torch.Tensor:
     states = pipeline.context.states
     requests = min(states.max_num_reqs, tokens)
     batch = Batch.blank(requests, min(tokens // requests, states.max_model_len - 1))
-    step = Step(
-        batch, pipeline.sizes[-1], EagerWork(Packed(batch, tokens + pipeline.token_multiple))
-    )
+    step = Step(batch, pipeline.sizes[-1], EagerWork(Packed(batch, at_least=tokens)))
     pipeline.run_target(step)
     return pipeline.live_rows(step).hidden_states
 
@@ -46,7 +44,7 @@ def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
     context = pipeline.context
     tokens = context.states.max_num_batched_tokens
     run_largest_prefill(pipeline, tokens)
-    tokens += pipeline.sizes[-1] * context.width + pipeline.token_multiple
+    tokens += pipeline.sizes[-1] * context.width
     warm_up_logits(pipeline)
     for layer in context.model.modules():
         if isinstance(layer, AscendMoERunner):
