@@ -1,0 +1,1 @@
+"""Estimates how long a device would take, from times that others measured on hardware."""
