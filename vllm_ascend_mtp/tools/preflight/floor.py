@@ -18,8 +18,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from vllm_ascend_mtp.attention.sparse import drafts_share_selection
+from vllm_ascend_mtp.simulator.clock.traffic import share_of_experts_hit
 from vllm_ascend_mtp.tools.preflight.report import Floor
-from vllm_ascend_mtp.tools.preflight.traffic import share_of_experts_hit
 
 _INDEXER = ".indexer."
 

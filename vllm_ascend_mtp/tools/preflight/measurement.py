@@ -9,13 +9,13 @@ from typing import Literal
 import torch_npu
 
 from vllm_ascend_mtp.simulator import Probe
+from vllm_ascend_mtp.simulator.clock.traffic import Meter
 from vllm_ascend_mtp.simulator.shapes import observed_by
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.floor import decode_floor
 from vllm_ascend_mtp.tools.preflight.rank import ShapesWorker
 from vllm_ascend_mtp.tools.preflight.report import Projection, Step
 from vllm_ascend_mtp.tools.preflight.steps import Batch, running
-from vllm_ascend_mtp.tools.preflight.traffic import Meter
 
 _COUNTS = (
     "launches",

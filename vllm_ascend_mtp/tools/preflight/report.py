@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from vllm_ascend_mtp.simulator.clock.traffic import Collective
 
 
 @dataclass
@@ -54,14 +57,6 @@ class Graphs:
     pool_bytes: int
     streams: int
     stream_limit: int
-
-
-@dataclass
-class Collective:
-    kind: str
-    ranks: int
-    calls: int
-    input_bytes: int
 
 
 @dataclass
