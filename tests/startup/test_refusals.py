@@ -10,6 +10,8 @@ from vllm import EngineArgs
 
 from tests.harness.server import Server, ServerDied, mtp
 
+SYNTHETIC = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}
+
 
 def drafts(count=3, **more):
     return {"speculative_config": {"method": "mtp", "num_speculative_tokens": count, **more}}
@@ -39,6 +41,7 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
         (drafts(16), "is 16.*Use 15 or fewer"),
         (drafts(draft_sample_method="probabilistic"), "draft_sample_method.*Remove it"),
         (drafts(rejection_sample_method="block"), "rejection_sample_method.*Remove it"),
+        (drafts(**SYNTHETIC, fly_window_size=1), "fly_window_size.*Remove it"),
         (drafts(method="ngram", prompt_lookup_max=3), "'ngram' is not supported.*mtp"),
         ({"block_size": 24}, "multiple of 16.*not 24.*Remove --block-size"),
         ({"block_size": 2048}, "up to 1024, not 2048"),

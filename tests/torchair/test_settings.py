@@ -12,10 +12,14 @@ from vllm_ascend_mtp.graphs import cache
 from vllm_ascend_mtp.graphs.cache import GraphCache, fingerprint, round_for_cached_graphs
 
 
-def configure(model, drafts=3, settings=None, **arguments):
+def configure(model, drafts=3, settings=None, speculation=None, **arguments):
     return EngineArgs(
         str(model),
-        speculative_config={"method": "mtp", "num_speculative_tokens": drafts},
+        speculative_config={
+            "method": "mtp",
+            "num_speculative_tokens": drafts,
+            **(speculation or {}),
+        },
         additional_config={"torchair_graph_config": settings or {"enabled": True}},
         **arguments,
     ).create_engine_config()
@@ -57,6 +61,7 @@ def test_the_same_arguments_find_the_same_cache(demo_model, config):
     "change",
     [
         {"drafts": 2},
+        {"speculation": {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}},
         {"tensor_parallel_size": 2},
         {"prefill_context_parallel_size": 2},
         {"enable_expert_parallel": True},

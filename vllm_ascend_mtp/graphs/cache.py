@@ -70,11 +70,13 @@ def fingerprint(config: VllmConfig) -> str:
         config.cache_config,
         config.scheduler_config,
     )
+    speculation = config.speculative_config
     facts = {
         "config": config.compile_factors(),
         "model": config.model_config.hf_config.to_json_string(),
         "masks_tokens": bool(config.model_config.masked_token_ids),
         "drafts": config.num_speculative_tokens,
+        "synthetic": bool(speculation and speculation.synthetic_acceptance_rates),
         "plain_forms": sorted(withdrawn),
         "shapes": [
             cache.num_gpu_blocks,

@@ -14,14 +14,25 @@ from vllm_ascend_mtp.sampling.indexing import put_where_
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.forward import as_on_first_pcp_rank
+from vllm_ascend_mtp.step.synthetic import SyntheticAcceptance
 
 
-def sample_and_commit(context: StepContext, rows: StepBuffers, random: bool) -> None:
+def sample_and_commit(
+    context: StepContext, rows: StepBuffers, random: bool, synthetic: SyntheticAcceptance | None
+) -> None:
     """`rows` are the last rows. Device work only, so that it can be captured."""
+    misses = None if synthetic is None else synthetic.misses(rows)
     sampled = as_on_first_pcp_rank((_draw(rows) if random else rows.logits.argmax(dim=-1)).int())
     counts = rows.inputs.samples.int()
-    if context.width > 1:
-        counts = counts * (1 + count_accepted(sampled, rows.input_ids[:, 1:], rows.in_query[:, 1:]))
+    drafts = rows.input_ids[:, 1:]
+    if misses is not None:
+        accepted = _count_before(misses | ~rows.in_query[:, 1:])
+        # The cache holds the drafts, so they are the tokens, whatever the target drew.
+        drafted = torch.cat([drafts, sampled[:, -1:]], dim=1)
+        sampled = torch.where(rows.columns < accepted[:, None], drafted, sampled)
+        counts = counts * (1 + accepted)
+    elif context.width > 1:
+        counts = counts * (1 + count_accepted(sampled, drafts, rows.in_query[:, 1:]))
     rows.results.copy_(torch.cat([sampled, counts[:, None], rows.nans[:, None]], dim=1))
 
     states, indices = context.states, rows.inputs.indices
@@ -35,8 +46,11 @@ def sample_and_commit(context: StepContext, rows: StepBuffers, random: bool) -> 
 
 def count_accepted(sampled: torch.Tensor, drafts: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     """How many leading `real` ones of `[rows, K]` drafts equal the `[rows, 1 + K]` sampled."""
-    misses = ((sampled[:, :-1] != drafts) | ~real).cumsum(1, dtype=torch.int32)
-    return (misses == 0).sum(1, dtype=torch.int32)
+    return _count_before((sampled[:, :-1] != drafts) | ~real)
+
+
+def _count_before(misses: torch.Tensor) -> torch.Tensor:
+    return (misses.cumsum(1, dtype=torch.int32) == 0).sum(1, dtype=torch.int32)
 
 
 def _draw(rows: StepBuffers) -> torch.Tensor:

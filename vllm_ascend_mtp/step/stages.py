@@ -17,6 +17,7 @@ from vllm_ascend_mtp.step.drafters.medusa import MedusaDrafter
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
 from vllm_ascend_mtp.step.forward import Forward
 from vllm_ascend_mtp.step.lengths import DeviceLengths
+from vllm_ascend_mtp.step.synthetic import SyntheticAcceptance
 from vllm_ascend_mtp.step.target import Target
 
 
@@ -49,10 +50,13 @@ class Stages:
         self._context = context
         self._lengths = lengths
         self._is_drafter_eager = False
+        self._synthetic = None
         if (speculation := context.config.speculative_config) is not None:
             is_mtp = (speculation.custom_method or speculation.method) == "mtp"
             self.drafter = MtpDrafter(context, forward) if is_mtp else MedusaDrafter(context)
             self._is_drafter_eager = bool(speculation.enforce_eager)
+            if rates := speculation.synthetic_acceptance_rates:
+                self._synthetic = SyntheticAcceptance(rates, context.device)
 
     def after_target(self, sampling: Stage) -> list[Program]:
         if self._context.width == 1:
@@ -91,4 +95,5 @@ class Stages:
             elif stage is Stage.DRAFT:
                 self.drafter.draft(rows, self._lengths)
             else:
-                sample_and_commit(self._context, rows.last_rows, stage is Stage.SAMPLE_RANDOM)
+                random = stage is Stage.SAMPLE_RANDOM
+                sample_and_commit(self._context, rows.last_rows, random, self._synthetic)

@@ -1,0 +1,37 @@
+"""Synthetic acceptance: drafts stand by chance, so that a benchmark can assume a rate."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from vllm.logger import init_logger
+
+from vllm_ascend_mtp.sampling import draw
+from vllm_ascend_mtp.step.buffers import StepBuffers
+
+logger = init_logger("vllm.ascend_mtp")
+
+
+class SyntheticAcceptance:
+    def __init__(self, rates: list[float], device: torch.device) -> None:
+        """Rate `i` is the chance that the first `i + 1` drafts all stand."""
+        self._rates = torch.tensor(rates, dtype=torch.float32, device=device)
+        logger.warning_once(
+            "Synthetic acceptance is on: drafts are accepted by chance, for a mean of %g tokens "
+            "a step. The generated text is wrong by design. Use it for benchmarks only.",
+            1 + sum(rates),
+        )
+
+    def misses(self, rows: StepBuffers) -> torch.Tensor:
+        """Which of the `[rows, K]` drafts fall. Call it before top-k and top-p mask the logits.
+
+        The rates never rise, so one number a row decides all its drafts. That number comes from
+        the seed and the position by integer arithmetic, and so is the same on every rank.
+        """
+        # A token's own draw takes the position itself, and must not depend on this one.
+        chance = draw.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
+        # A grammar would end the request over a token that it has ruled out.
+        following = torch.cat([rows.input_ids[:, 1:], rows.input_ids[:, :1]], dim=1)
+        logits = rows.logits.gather(2, following[:, :, None].long())[:, :-1, 0]
+        return (chance[:, None] > self._rates) | (logits == -math.inf)
