@@ -37,6 +37,7 @@ struct Event::Mark {
     stream->catch_up([&] { return reached.load(); });
   }
 
+  const uint64_t id = next_mark();
   Stream* stream = nullptr;
   uint64_t capture_id = 0;
   std::atomic<bool> reached = false;
@@ -55,10 +56,12 @@ void Event::record(c10::Stream handle) {
             kTaskGroupSource);
     mark_->capture_id = active_capture()->id;
     mark_->clock = active_capture()->clocks[&stream];
-    return;
+    return add_to_graph(stream, noting("record", mark_->id));
   }
   ++counts.event_records;
+  note_call("event", stream);
   enqueue(stream, [mark = mark_](Stream& reached) {
+    note("record", mark->id);
     mark->clock = reached.clock;
     mark->time = std::chrono::steady_clock::now();
     return mark->reached = true;
@@ -69,14 +72,17 @@ void Event::block(c10::Stream handle) const {
   DeviceLock lock;
   Stream& stream = stream_of(handle);
   if (Capture* capture = active_capture(); capture && capture->id == mark_->capture_id) {
-    return capture->clocks[&stream].join(mark_->clock);
+    capture->clocks[&stream].join(mark_->clock);
+    return add_to_graph(stream, noting("wait", mark_->id));
   }
   require_uncaptured(mark_->capture_id);
   require(!is_capturing(stream),
           "a capturing stream can wait for work outside the capture only with an ExternalEvent",
           kCaptureSource);
+  note_call("event", stream);
   enqueue(stream, [mark = mark_](Stream& waiting) {
     if (!mark->reached) return false;
+    note("wait", mark->id);
     waiting.clock.join(mark->clock);
     return true;
   });
@@ -101,6 +107,7 @@ void Event::synchronize() const {
   // Even on a prompt device, another thread may be running the work ahead of the record.
   if (!mark_->reached) mark_->catch_up();
   finish_host_wait(mark_->reached, mark_->clock, action);
+  note("host wait", mark_->id);
 }
 
 double Event::milliseconds_until(const Event& end) const {
@@ -110,7 +117,10 @@ double Event::milliseconds_until(const Event& end) const {
 
 void ExternalEvent::record(c10::Stream handle) {
   DeviceLock lock;
-  if (!is_capturing(stream_of(handle))) ++counts.event_records;
+  if (!is_capturing(stream_of(handle))) {
+    ++counts.event_records;
+    note_call("event", stream_of(handle));
+  }
   enqueue(stream_of(handle), [self = shared_from_this()](Stream& stream) {
     require(stream.follows(self->last_reset_),
             "a record must not overtake the previous replay, whose reset would erase it; make "
@@ -118,6 +128,7 @@ void ExternalEvent::record(c10::Stream handle) {
             kTaskGroupSource);
     stream.now();
     self->recorded_ = stream.clock;
+    note("record", self->mark_);
     return self->set_ = true;
   });
 }
@@ -125,8 +136,10 @@ void ExternalEvent::record(c10::Stream handle) {
 void ExternalEvent::wait(c10::Stream handle) {
   DeviceLock lock;
   enqueue(stream_of(handle), [self = shared_from_this()](Stream& stream) {
-    if (self->set_) stream.clock.join(self->recorded_);
-    return self->set_;
+    if (!self->set_) return false;
+    stream.clock.join(self->recorded_);
+    note("wait", self->mark_);
+    return true;
   });
 }
 
@@ -147,6 +160,7 @@ void wait_for_stream(c10::Stream handle, const std::string& action) {
   require(!goes_into_graph(stream), "the host cannot wait for a stream that is building a graph",
           kCaptureSource);
   finish_host_wait(!stream.stalled(), stream.clock, action);
+  note_host_wait(stream);
 }
 
 void wait_for_device(c10::DeviceIndex device) {
@@ -156,6 +170,7 @@ void wait_for_device(c10::DeviceIndex device) {
   for (Stream* stream : streams_of(device)) {
     stream->drain();
     finish_host_wait(!stream->stalled(), stream->clock, action);
+    note_host_wait(*stream);
   }
 }
 

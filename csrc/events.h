@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "journal.h"
 #include "streams.h"
 
 namespace npu {
@@ -31,6 +32,7 @@ class ExternalEvent : public std::enable_shared_from_this<ExternalEvent> {
   void reset(c10::Stream stream);
 
  private:
+  const uint64_t mark_ = next_mark();
   bool set_ = false;
   Clock recorded_;
   Moment last_reset_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "counts.h"
+#include "journal.h"
 #include "machine.h"
 #include "rules.h"
 
@@ -91,6 +92,7 @@ void Graph::begin_capture(c10::MempoolId_t pool, bool global) {
   auto recording = std::make_shared<Recording>();
   recording->device = current_device();
   recording->pool = find_pool(pool, recording->device);
+  recording->steps.push_back(noting("graph"));
   allocate_from(recording->pool);
   capture_id_ = ++captures_begun;
   capture = Capture{capture_id_, &stream, std::move(recording), {{&stream, {}}}, {}, nullptr};
@@ -131,13 +133,14 @@ void Graph::replay() {
   count_ai_cpu(recording_->ai_cpu);
   counts.collectives += recording_->collectives;
   Stream& stream = stream_of(current_stream(recording_->device));
-  enqueue(stream,
-          [recording = recording_, next = size_t{0}](Stream& stream) mutable {
-            for (; next < recording->steps.size(); ++next) {
-              if (!recording->steps[next](stream)) return false;
-            }
-            return true;
-          });
+  note_call("replay", stream);
+  enqueue(stream, [recording = recording_, next = size_t{0}](Stream& stream) mutable {
+    for (; next < recording->steps.size(); ++next) {
+      running_lane = stream.handle.id();
+      if (!recording->steps[next](stream)) return false;
+    }
+    return true;
+  });
   if (recording_->collectives > 0) stream.hurry();
 }
 
@@ -196,7 +199,16 @@ void enqueue(Stream& stream, Step step) {
           "only operator launches may go in a task group", kTaskGroupSource);
   if (!is_capturing(stream)) return stream.submit(std::move(step));
   capture->clocks[&stream].advance(stream);
-  capture->recording->steps.push_back(std::move(step));
+  add_to_graph(stream, std::move(step));
+}
+
+void add_to_graph(const Stream& stream, Step step) {
+  if (&stream == capture->origin) return capture->recording->steps.push_back(std::move(step));
+  capture->recording->steps.push_back(
+      [forked = -stream.handle.id() - 1, step = std::move(step)](Stream& replaying) {
+        running_lane = forked;
+        return step(replaying);
+      });
 }
 
 void poison_on_replay(const at::Tensor& tensor) {
@@ -248,6 +260,7 @@ void end_task_update(c10::Stream handle) {
          kTaskGroupSource);
   }
   counts.graph_updates += update.tasks.size();
+  for (size_t task = 0; task < update.tasks.size(); ++task) note_call("update", stream);
   stream.submit(rewrite_group(std::move(update)));
 }
 

@@ -68,6 +68,8 @@ bool goes_into_graph(const Stream& stream);
 // Sends work to the graph that `stream` is building, or else to its queue.
 void enqueue(Stream& stream, Task task);
 void enqueue(Stream& stream, Step step);
+// Adds a step to the graph that `stream` is building, without ordering the capture by it.
+void add_to_graph(const Stream& stream, Step step);
 // Memory allocated during a capture is fresh again on each replay.
 void poison_on_replay(const at::Tensor& tensor);
 

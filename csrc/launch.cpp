@@ -9,6 +9,7 @@
 #include "events.h"
 #include "generator.h"
 #include "graphs.h"
+#include "journal.h"
 #include "machine.h"
 #include "observer.h"
 #include "rules.h"
@@ -230,6 +231,7 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (!goes_into_graph(stream)) {
     count_launch(op, traits);
     count_ai_cpu(verdict.ai_cpu);
+    note_call("launch", stream);
   }
   // On shapes alone, or late, a call becomes a task too, unless the host waits for it.
   const bool awaited = admission.wait != nullptr;

@@ -49,6 +49,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
   module.def("run_late", run_late);
   module.def("set_observer", set_observer);
+  module.def("set_listener", set_listener);
+  // Unlike a synchronise, it is no wait of the program's.
+  module.def("finish_queued_work", [] {
+    DeviceLock lock;
+    for (Stream* stream : streams_of(current_device())) stream->drain();
+  });
   module.def("streams_held_by_graphs", streams_held_by_graphs);
   module.def("in_own_time", [](py::handle function, py::handle args, py::handle kwargs) {
     OwnTime own_time;

@@ -11,6 +11,8 @@ pybind11::list python_list(const Values& values);
 
 // Called with the operator's name, overload, arguments and results. None turns it off.
 void set_observer(pybind11::object observer);
+// Called with each entry of the journal: its name, the running lane and its mark.
+void set_listener(pybind11::object listener);
 bool is_observed();
 void observe(const c10::OperatorHandle& op, const Values& arguments, const Values& results);
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <random>
 
+#include "journal.h"
 #include "machine.h"
 
 namespace npu {
@@ -97,6 +98,7 @@ bool Stream::step() {
   // Off the queue while it runs, so that a step that throws is dropped.
   Step next = std::move(queue_.front());
   queue_.pop_front();
+  running_lane = handle.id();
   if (next(*this)) {
     now();
     hurried_steps_ -= hurried_steps_ > 0;

@@ -10,6 +10,8 @@ from vllm_ascend_mtp.simulator import rules, runtime
 
 Observer = Callable[[str, str, list[Any], list[Any]], None]
 """Takes an operator's qualified name and overload, and host views of its arguments and results."""
+Listener = Callable[[str, int, int], None]
+"""Takes an entry of `csrc/journal.h`: its name, the running lane and its mark."""
 
 
 def keep_shapes_only(memory_bytes: int) -> list[rules.ContractError]:
@@ -20,15 +22,17 @@ def keep_shapes_only(memory_bytes: int) -> list[rules.ContractError]:
 
 
 @contextmanager
-def observed_by(observer: Observer) -> Iterator[None]:
+def observed_by(observer: Observer, listener: Listener | None = None) -> Iterator[None]:
     """Shows it each operator that the device runs, eagerly or in a replay."""
     torch.accelerator.synchronize()
     runtime.native().set_observer(observer)
+    runtime.native().set_listener(listener)
     try:
         yield
-        torch.accelerator.synchronize()
+        runtime.native().finish_queued_work()
     finally:
         runtime.native().set_observer(None)
+        runtime.native().set_listener(None)
 
 
 def graph_streams() -> tuple[int, int]:
