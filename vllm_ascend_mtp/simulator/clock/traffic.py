@@ -31,6 +31,7 @@ _SCATTERS = {
 # By operator, an argument with a row for each cache entry that it writes or reads.
 _CACHE_ROWS = {
     "npu_gather_pa_kv_cache": "key",
+    "npu_kv_rmsnorm_rope_cache": "index",
     "npu_kv_rmsnorm_rope_cache_v2": "index",
     "npu_mla_prolog_v3": "token_x",
     "npu_scatter_pa_kv_cache": "key",

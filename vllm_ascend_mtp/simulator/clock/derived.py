@@ -1,0 +1,113 @@
+"""The entries that no rows stand behind, each from its nearest measured kin or a stated guess."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_ascend_mtp.simulator.clock import forms
+from vllm_ascend_mtp.simulator.clock.entry import PEAK_TFLOPS, ChipName, Entry, Unit
+
+KIN_ERROR, GUESS_ERROR = 0.3, 0.5
+A2_SLOWER = PEAK_TFLOPS["A3"] / PEAK_TFLOPS["A2"]
+"""A 910B3 has 20 cube cores where the measured chips have 24."""
+_UNTILED = 1.25
+"""Large bf16 weights in the plain layout stream at about 1,100 GB/s, not 1,360."""
+
+Entries = dict[str, Entry]
+
+
+def from_kin(kin: Entry, source: str, scale: float = 1.0, **constants: float) -> Entry:
+    return replace(
+        kin,
+        constants={**kin.constants, **constants},
+        source=source,
+        error=max(kin.error, KIN_ERROR),
+        measured=False,
+        scale=kin.scale * scale,
+    )
+
+
+def _stated(form: Any, unit: Unit, source: str, **constants: float) -> Entry:
+    return Entry(form, unit, constants, source, GUESS_ERROR, measured=False)
+
+
+def kernels_for(chip: ChipName, fitted: Mapping[ChipName, Mapping[str, Entry]]) -> Entries:
+    """The chip's own entries, else the other chip's, and then those derived from either."""
+    if chip == "A3":
+        entries = {name: from_kin(kin, "A2's entry") for name, kin in fitted["A2"].items()}
+        entries.update(fitted["A3"])
+    else:
+        entries = {n: from_kin(kin, "A3's entry", A2_SLOWER) for n, kin in fitted["A3"].items()}
+        entries.update({name: _on_fewer_cores(entry) for name, entry in fitted["A2"].items()})
+    return entries | _relatives(entries, chip) | _STATED
+
+
+def _on_fewer_cores(entry: Entry) -> Entry:
+    """A2's rows are a 910B2's. Only what moves at the memory's pace is as fast on a 910B3."""
+    constants = dict(entry.constants)
+    for name in constants:
+        if name == "tflops":
+            constants[name] /= A2_SLOWER
+        elif name.endswith("_ns"):
+            constants[name] *= A2_SLOWER
+    return replace(entry, constants=constants)
+
+
+def _relatives(entries: Entries, chip: ChipName) -> Entries:
+    def like(kin: str, why: str, scale: float = 1.0, **constants: float) -> Entry:
+        return from_kin(entries[kin], f"{kin}, {why}", scale, **constants)
+
+    def in_int8(kin: str) -> Entry:
+        """Softmax and sorting stay as they are."""
+        rate = entries[kin].constants["tflops"]
+        rate = 1 / (1 / rate - 0.5 / PEAK_TFLOPS["A3"])
+        return like(kin, "with the cube's own time halved", tflops=rate)
+
+    fp32_rate = entries["matmul_bf16"].constants["tflops"] / 4
+    # A2's own rows are of plain weights.
+    untiled = like("matmul_int8", "on plain weights", _UNTILED)
+    return {
+        "matmul_fp32": like("matmul_bf16", "at a quarter of its rate", tflops=fp32_rate),
+        "matmul_int8_untiled": untiled if chip == "A3" else entries["matmul_int8"],
+        "grouped_int4": like("grouped_swiglu", "which also has a vector stage"),
+        "grouped_int4_untiled": like("grouped_swiglu", "on plain weights", _UNTILED),
+        "attention_int8": in_int8("attention"),
+        "latent_attention_int8": in_int8("latent_attention"),
+        "sparse_attention_int8": like("sparse_attention", "as vllm-ascend #14329 saw no gain"),
+        "indexer_long": like("indexer", "beyond the measured sizes"),
+        "indexer_int8": in_int8("indexer"),
+        "prolog_int8": like("prolog", "with its own bytes and operations"),
+        "merge": like("add_rms_norm", "which also weighs and adds rows"),
+        "cache_read": like("cache_write", "backwards"),
+        "reduce_wide": like("softmax", "which makes more passes"),
+        "cumsum": like("top_k_top_p", "which holds a softmax and a cumsum"),
+        "top_p_alone": like("top_k_top_p", "as vllm-ascend #12232 timed it without k", 5),
+        "ai_cpu_sort": like("ai_cpu", "at the pace of vllm-ascend #1057", element_ns=214),
+        "ai_cpu_view_copy": like("ai_cpu", "at the 208 us of public notes", fixed=208),
+    }
+
+
+_STATED = {
+    "routing": _stated(
+        forms.by_row,
+        "vector",
+        "one permutation of 28 MB in 32 us, and a sort at twice top-k's pace",
+        fixed=20,
+        all_cores=0,
+        row_ns=0.1,
+        gbps=1000,
+    ),
+    "random": _stated(
+        forms.by_element,
+        "vector",
+        "one draw of about 465,000 numbers in 45 us",
+        fixed=10,
+        element_ns=0.1,
+    ),
+    "host_copy": _stated(
+        forms.streaming, "dma", "a guess: under two thirds of PCIe 4.0 x16", fixed=10, gbps=20
+    ),
+    "unknown": _stated(
+        forms.streaming, "vector", "a guess: the slowest vector kernels", fixed=25, gbps=300
+    ),
+}
