@@ -1,0 +1,1 @@
+"""Fits the clock's cost table to tables of measured times, and validates it."""
