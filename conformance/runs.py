@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 _MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+_SYNTHETIC = {
+    "speculative_config": _MTP["speculative_config"]
+    | {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
+}
 _TORCHAIR = {
     "additional_config": {"torchair_graph_config": {"enabled": True, "graph_batch_sizes": [2]}}
 }
@@ -16,13 +20,14 @@ class Run:
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
     """Operators whose absence shows that the run no longer covers what it is here for."""
+    profiled: bool = False
     on_request: bool = False
     """Left out unless `--record` names it, to keep `make conformance` short."""
 
 
 RUNS = {
     "mla": Run("mla", _MTP, ("npu::npu_gather_pa_kv_cache", "aten::sort.stable")),
-    "gqa": Run("gqa", must_launch=("npu::npu_scatter_pa_kv_cache",)),
+    "gqa": Run("gqa", must_launch=("npu::npu_scatter_pa_kv_cache",), profiled=True),
     "exact-dcp-dispatch": Run(
         "mla",
         {
@@ -45,7 +50,7 @@ RUNS = {
     ),
     "torchair-int8-sparse": Run(
         "int8-sparse",
-        {**_MTP, **_TORCHAIR},
+        {**_SYNTHETIC, **_TORCHAIR},
         ("npu::npu_mla_prolog_v3", "npu::npu_lightning_indexer", "npu::npu_dequant_swiglu_quant"),
     ),
     "torchair-gqa": Run("gqa", _TORCHAIR),

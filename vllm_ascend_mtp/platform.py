@@ -12,6 +12,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import migration, refusals, variables
 from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.profiler import check_profiler
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.transfer.config import configure_transfer
@@ -161,6 +162,7 @@ class AscendPlatform(Platform):
         configure_quantization(vllm_config)
         migration.migrate_config(vllm_config)
         refusals.check(vllm_config)
+        check_profiler(vllm_config.profiler_config)
         Settings.of(vllm_config)
 
         compilation = vllm_config.compilation_config

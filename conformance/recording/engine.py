@@ -65,18 +65,26 @@ def write_gqa_model(directory: Path) -> None:
 
 
 def serve(run: Run, model: Path) -> None:
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(model / "traces")}
     engine = LLM(
         str(model),
         worker_cls="conformance.recording.worker.RecordedWorker",
         max_model_len=MAX_LENGTH,
         max_num_seqs=2,
         max_num_batched_tokens=64,
+        profiler_config=profiler if run.profiled else None,
         **run.options,
     )
+    if run.profiled:
+        engine.start_profile()
     engine.generate(
         [{"prompt_token_ids": prompt_ids(length, seed=0)} for length in REQUESTS],
         [SamplingParams(max_tokens=8, **options) for options in REQUESTS.values()],
     )
+    if run.profiled:
+        engine.stop_profile()
+        if not any(model.glob("traces/*_ascend_pt")):  # vLLM only logs a profiler's errors.
+            sys.exit("The profiler wrote nothing.")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def start() -> Writer:
     simulator.install()
     _watch_module(writer, sys.modules["torch_npu"], "torch_npu")
     _watch_module(writer, sys.modules["torch_npu.npu"], "torch.npu")
+    _watch_methods(writer, sys.modules["torch_npu.profiler"].profile, "torch_npu.profiler.profile")
     method = "get_hccl_comm_name"
     watched = _watched(writer, getattr(ProcessGroupHCCL, method), f"{_HCCL}.{method}")
     setattr(ProcessGroupHCCL, method, watched)

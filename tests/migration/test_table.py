@@ -18,7 +18,6 @@ FLAGS = {
     "--attention-config.use_prefill_query_quantization": flag(
         "attention", use_prefill_query_quantization=True
     ),
-    "--profiler-config": flag("profiler", profiler="torch", torch_profiler_dir="traces"),
 }
 
 
@@ -86,7 +85,6 @@ def test_an_ignored_setting_gets_one_line_and_is_gone(model, said):
     assert not os.environ.keys() & outcomes("ignored")[Place.ENVIRONMENT]
     assert config.attention_config.backend is None
     assert not config.attention_config.use_prefill_query_quantization
-    assert config.profiler_config.profiler is None
     transfer = config.kv_transfer_config
     assert (transfer.kv_connector, transfer.kv_port) == ("MooncakeConnectorV1", 30200)
     assert transfer.kv_load_failure_policy == "recompute"

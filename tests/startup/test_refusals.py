@@ -17,6 +17,10 @@ def drafts(count=3, **more):
     return {"speculative_config": {"method": "mtp", "num_speculative_tokens": count, **more}}
 
 
+def profiled(folder="traces", **more):
+    return {"profiler_config": {"profiler": "torch", "torch_profiler_dir": folder, **more}}
+
+
 def configure(model, **arguments):
     return EngineArgs(model=str(model), **arguments).create_engine_config()
 
@@ -43,6 +47,9 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
         (drafts(rejection_sample_method="block"), "rejection_sample_method.*Remove it"),
         (drafts(**SYNTHETIC, fly_window_size=1), "fly_window_size.*Remove it"),
         (drafts(method="ngram", prompt_lookup_max=3), "'ngram' is not supported.*mtp"),
+        ({"profiler_config": {"profiler": "cuda"}}, 'only NVIDIA\'s GPUs.*"torch"'),
+        (profiled(torch_profiler_activities=["CPU", "CUDA"]), "no CUDA activity.*PrivateUse1"),
+        (profiled("s3://bucket/traces"), "cannot write to s3.*local folder"),
         ({"block_size": 24}, "multiple of 16.*not 24.*Remove --block-size"),
         ({"block_size": 2048}, "up to 1024, not 2048"),
         ({"additional_config": {"lenghts": "exact"}}, 'unknown setting.*mean "lengths"'),

@@ -138,7 +138,6 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "--attention-config.use_prefill_query_quantization": ignored(
             "It quantizes queries to FP8, which A2 and A3 do not have"
         ),
-        "--profiler-config": ignored("vLLM's profiler cannot trace an NPU. Use CANN's msprof"),
     },
 }
 _THEIR_PREFIX, _OUR_PREFIX = "VLLM_ASCEND_", "VLLM_ASCEND_MTP_"
@@ -213,18 +212,15 @@ def _migrate_transfer(config: VllmConfig) -> None:
 
 
 def _migrate_flags(config: VllmConfig) -> None:
-    attention, profiler = config.attention_config, config.profiler_config
+    attention = config.attention_config
     flags = {
         "--attention-backend": attention.backend,
         "--attention-config.use_prefill_query_quantization": (
             attention.use_prefill_query_quantization
         ),
-        "--profiler-config": profiler.profiler,
     }
     _sift(Place.FLAGS, {flag: value for flag, value in flags.items() if value})
     attention.backend, attention.use_prefill_query_quantization = None, False
-    # In place, because the server's routes go by this same object.
-    vars(profiler).update(vars(type(profiler)()))
 
 
 def _only_connector(outer: KVTransferConfig) -> KVTransferConfig:

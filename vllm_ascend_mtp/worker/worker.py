@@ -31,6 +31,7 @@ from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.worker import probe
+from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.warmup import warm_up
 
@@ -59,6 +60,8 @@ class AscendWorker(Worker):
         variables.expand_segments()
         if self._uses_graphs:
             variables.check_capture()  # A Ray node has an environment of its own.
+        if self.profiler_config.profiler is not None:
+            self.profiler = NpuProfiler(self.profiler_config)  # Or vLLM would make its own.
         rebindings.apply()
         layers.register()
         register_loaders(self.vllm_config)
@@ -159,6 +162,10 @@ class AscendWorker(Worker):
     @override
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
+
+    @override
+    def _validate_profiler_config(self) -> None:
+        """vLLM knows no NPU. The platform has checked this with the rest of the config."""
 
     @override
     def _validate_triton(self) -> None:
