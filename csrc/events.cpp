@@ -108,6 +108,7 @@ void Event::synchronize() const {
   if (!mark_->reached) mark_->catch_up();
   finish_host_wait(mark_->reached, mark_->clock, action);
   note("host wait", mark_->id);
+  note("wake");
 }
 
 double Event::milliseconds_until(const Event& end) const {
@@ -161,6 +162,7 @@ void wait_for_stream(c10::Stream handle, const std::string& action) {
           kCaptureSource);
   finish_host_wait(!stream.stalled(), stream.clock, action);
   note_host_wait(stream);
+  note("wake");
 }
 
 void wait_for_device(c10::DeviceIndex device) {
@@ -172,6 +174,7 @@ void wait_for_device(c10::DeviceIndex device) {
     finish_host_wait(!stream->stalled(), stream->clock, action);
     note_host_wait(*stream);
   }
+  note("wake");
 }
 
 bool query_stream(c10::Stream handle) {

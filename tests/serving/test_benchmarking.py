@@ -1,5 +1,6 @@
 """What an operator benchmarks with, on one server: synthetic acceptance and the profiler."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,8 +22,15 @@ def synthetic(**acceptance):
 
 
 @pytest.fixture(scope="module")
-def benchmarked(demo_model):
-    with Server(demo_model, *synthetic(synthetic_acceptance_rates=RATES), *CHUNKED) as running:
+def traces(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def benchmarked(demo_model, traces):
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(traces), "ignore_frontend": True}
+    flags = *synthetic(synthetic_acceptance_rates=RATES), "--profiler-config", json.dumps(profiler)
+    with Server(demo_model, *flags, *CHUNKED) as running:
         yield running
 
 
@@ -75,6 +83,31 @@ def test_a_draft_that_is_ruled_out_does_not_stand(benchmarked):
     assert set(benchmarked.generate(PROMPT, 20, allowed_token_ids=[7, 8], seed=0)) <= {7, 8}
     options = {"structured_outputs": {"regex": "[0-9]{12}"}, "ignore_eos": False, "seed": 0}
     assert re.fullmatch("[0-9]{12}", benchmarked.choices(PROMPT, 20, **options)[0]["text"])
+
+
+def profile(server, traces, name, **options):
+    """The names of what the host and the device did for one request, and the ledger's counts."""
+    (before,) = server.ask_every_rank("step_ledger")
+    body = {"profile_prefix": name, **options}
+    requests.post(f"{server.url}/start_profile", json=body, timeout=60).raise_for_status()
+    server.generate(PROMPT, 30, seed=0)
+    requests.post(f"{server.url}/stop_profile", timeout=60).raise_for_status()
+    (after,) = server.ask_every_rank("step_ledger")
+    (file,) = traces.glob(f"{name}*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json")
+    trace = json.loads(file.read_text())
+    assert trace["otherData"]["simulated"]
+    names = [event["name"] for event in trace["traceEvents"] if event["ph"] == "X"]
+    return names, {key: after[key] - before[key] for key in after}
+
+
+@pytest.mark.simulated
+def test_a_profile_holds_every_step_or_as_many_as_were_asked_for(benchmarked, traces):
+    names, ledger = profile(benchmarked, traces, "whole")
+    assert names.count("replay") == names.count("graph start") == 2 * ledger["all_steps"] > 12
+    assert names.count("launch") == ledger["all_launches"] - names.count("replay")
+    assert "npu_fused_infer_attention_score_v2" in names
+    names, _ = profile(benchmarked, traces, "part", delay_iterations=2, max_iterations=3)
+    assert names.count("replay") == 2 * 3
 
 
 @pytest.mark.ranks

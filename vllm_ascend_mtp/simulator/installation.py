@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from vllm_ascend_mtp.simulator import hccl, npu, operators, runtime, torchair, traits
+from vllm_ascend_mtp.simulator import hccl, npu, operators, profiler, runtime, torchair, traits
 
 _SIMULATED_VERSION = "2.14.0"
 
@@ -71,11 +71,13 @@ def _publish_torch_npu() -> None:
         "torch_npu",
         __version__=_SIMULATED_VERSION,
         npu=npu,
+        profiler=profiler,
         npu_fusion_attention=_refuse_training_attention,
         _C=_publish("torch_npu._C", _weak_ref_tensor=torch.ops.npu_simulator.weak_alias),
         **operators.register(),
     )
     sys.modules["torch_npu.npu"] = npu
+    sys.modules["torch_npu.profiler"] = profiler
     vars(npu)["utils"] = _publish("torch_npu.npu.utils", get_cann_version=_get_cann_version)
 
 

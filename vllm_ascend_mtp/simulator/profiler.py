@@ -19,9 +19,8 @@ import torch
 from torch.profiler import ProfilerAction
 
 from vllm_ascend_mtp.simulator import npu
-from vllm_ascend_mtp.simulator.clock.chips import chip_of
 from vllm_ascend_mtp.simulator.clock.journal import Journal, recording
-from vllm_ascend_mtp.simulator.clock.pricing import Pricer
+from vllm_ascend_mtp.simulator.clock.pricing import Pricer, chip_of
 from vllm_ascend_mtp.simulator.clock.timeline import play
 from vllm_ascend_mtp.simulator.clock.trace import write_trace
 

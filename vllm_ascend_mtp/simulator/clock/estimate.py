@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from vllm_ascend_mtp.simulator.clock.kernel import Kernel
 from vllm_ascend_mtp.simulator.clock.timeline import Timeline
 
+# The host's prices are of other machines and other Python code, so they may be out by half.
+_HOST_ERROR = 0.5
+
 
 @dataclass
 class Estimate:
@@ -22,12 +25,12 @@ class Estimate:
     ms_by_operator: dict[str, float]
     """The largest first. They add up to `device_ms`."""
     unmeasured_share: float
-    """Of `step_ms`: kernels without a measurement, and time for which the device awaits the host."""
+    """Of `step_ms`: kernels without a measurement, and time that the device awaits the host."""
     error: float
     """The mean of the prices' relative errors, by time, as if all erred in one direction."""
 
 
-def summarize(timeline: Timeline, host_error: float) -> Estimate:
+def summarize(timeline: Timeline) -> Estimate:
     by_operator: dict[str, float] = defaultdict(float)
     host = unmeasured = doubt = alone = 0.0
     kernels = 0
@@ -53,5 +56,5 @@ def summarize(timeline: Timeline, host_error: float) -> Estimate:
         kernel_ms=alone / 1000,
         ms_by_operator={name: time / 1000 for name, time in largest_first},
         unmeasured_share=(unmeasured + idle) / step,
-        error=(doubt + host_error * idle) / step,
+        error=(doubt + _HOST_ERROR * idle) / step,
     )

@@ -80,7 +80,7 @@ def rows_in_eights(work: Work, fixed: float, row_ns: float, element_ns: float) -
 
 
 def roofline(work: Work, fixed: float, gbps: float, tflops: float, serial: float) -> float:
-    """`serial` is the share of the shorter of moving and multiplying that the longer leaves bare."""
+    """`serial` is how much of the shorter of moving and multiplying the longer fails to hide."""
     shorter, longer = sorted((_moving(work.bytes, gbps), _multiplying(work, tflops)))
     return fixed + longer + serial * shorter
 
@@ -112,7 +112,7 @@ def collective(
     large_gbps: float,
     waiting: float,
 ) -> float:
-    """HCCL changes its algorithm above `small_bytes`. In a model, ranks also wait for each other."""
+    """HCCL changes its algorithm above `small_bytes`. In a model, ranks also await each other."""
     time = fixed + _moving(min(work.sent, small_bytes), gbps)
     if work.sent > small_bytes:
         time = max(time, large_fixed + _moving(work.sent, large_gbps))

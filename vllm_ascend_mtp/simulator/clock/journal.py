@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.clock.kernel import Kernel, Overheads
 from vllm_ascend_mtp.simulator.shapes import observed_by
 
@@ -82,6 +81,7 @@ class Journal:
             add((lane, Overhead("graph start", self.overheads.graph_start)))
         elif entry == "host wait":
             add((_this_thread(), Wait(mark)))
+        elif entry == "wake":
             add((_this_thread(), self._host_calls["wait"]))
         else:
             add((_this_thread(), self._host_calls[entry]))

@@ -57,8 +57,9 @@ class _Player:
 
     def _start_what_can(self) -> None:
         """Repeats, because a record in one lane may release a lane that was tried before it."""
-        recorded = -1
-        while recorded < (recorded := len(self.recorded)):
+        known = -1
+        while known < len(self.recorded):
+            known = len(self.recorded)
             for lane, queue in self.queues.items():
                 while queue and lane not in self.running:
                     round_, entry = queue[0]
