@@ -18,7 +18,9 @@ def stale(fitted: Fitted, rows: list[Row]) -> list[str]:
     for row in rows:
         if old := committed.FITTED.get(row.chip, {}).get(row.entry):
             new = fitted[row.chip][row.entry]
-            if not math.isclose(old.microseconds(row.work), new.microseconds(row.work), rel_tol=0.02):
+            if not math.isclose(
+                old.microseconds(row.work), new.microseconds(row.work), rel_tol=0.02
+            ):
                 names.add((row.chip, row.entry))
     return sorted(f"{name} on {chip}" for chip, name in names)
 

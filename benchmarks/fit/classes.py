@@ -40,7 +40,7 @@ _ON_BOTH = {
     "matmul_bf16": _cube("bf16 matmul", forms.matmul, "cube"),
     "matmul_int8": _cube("int8 matmul", forms.roofline),
     "grouped_bf16": _cube(_GROUPED, forms.roofline, "cube", serial=1),
-    "grouped_int8": _cube(_GROUPED, forms.roofline, fixed=_GROUPED_FIXED, serial=1),
+    "grouped_int8": _cube(_GROUPED, forms.roofline, fixed=_GROUPED_FIXED),
     "grouped_swiglu": _cube(_GROUPED, forms.roofline, fixed=_GROUPED_FIXED, serial=1),
     "latent_attention": _cube("attention", forms.roofline),
     # TileRT's least time for this operator, and the 171 us for 134 MB of vllm-ascend #11266.

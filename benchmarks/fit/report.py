@@ -54,7 +54,9 @@ def classes(tables: Tables, errors: dict[tuple[ChipName, str], list[float]]) -> 
         counts[family] += len(rows)
     lines: list[list[object]] = []
     for family, own in sorted(families.items()):
-        verdict = "too few rows" if not own else "met" if np.median(own) <= CLASS_TARGET else "MISSED"
+        verdict = (
+            "too few rows" if not own else "met" if np.median(own) <= CLASS_TARGET else "MISSED"
+        )
         lines.append([*family, counts[family], *_spread(own), verdict])
     return _table(lines, "Chip", "Class", "Rows", "Held-out median", "90th percentile", "15%")
 

@@ -1,4 +1,4 @@
-"""Reads the tables of measured times. Every row is fitted, only checked, or left out for a reason."""
+"""Reads the tables of measured times. A row is fitted, only checked, or left out for a reason."""
 
 import csv
 import math

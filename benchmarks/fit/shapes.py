@@ -118,7 +118,9 @@ def _product(kernel: str, shapes: list[Shape], item: int, note: str) -> Priced:
 def _gather(kernel: str, shapes: list[Shape], item: int, note: str) -> Priced:
     picked = shapes[-1] if kernel == "Index" else shapes[1]
     shape = (*picked, *shapes[0][1:])
-    return "index" if kernel == "Index" else "gather_rows", _rows(shape, 2 * item * math.prod(shape))
+    return "index" if kernel == "Index" else "gather_rows", _rows(
+        shape, 2 * item * math.prod(shape)
+    )
 
 
 def _by_index(entry: str, position: int) -> Callable[..., Priced]:

@@ -52,7 +52,7 @@ FITTED: dict[ChipName, dict[str, Entry]] = {
         "gather_elements": Entry(forms.by_element, "vector", {"fixed": 4.11, "element_ns": 0.66}, "aiconfigurator", 0.3, True),
         "gather_rows": Entry(forms.streaming, "vector", {"fixed": 3.82, "gbps": 615.0}, "aiconfigurator, msmodeling, zxavllm", 0.16, True),
         "gating": Entry(forms.by_row, "vector", {"fixed": 4.45, "all_cores": 9.07, "row_ns": 58.9, "gbps": 1360}, "aiconfigurator, msmodeling, zxavllm", 0.175, True),
-        "grouped_int8": Entry(forms.roofline, "mixed", {"fixed": 15, "gbps": 1360.0, "tflops": 320.0, "serial": 1}, "aiconfigurator", 0.213, True),
+        "grouped_int8": Entry(forms.roofline, "mixed", {"fixed": 15, "gbps": 1360.0, "tflops": 320.0, "serial": 0.596}, "aiconfigurator", 0.152, True),
         "grouped_swiglu": Entry(forms.roofline, "mixed", {"fixed": 15, "gbps": 1030.0, "tflops": 272.0, "serial": 1}, "aiconfigurator", 0.103, True),
         "index": Entry(forms.streaming, "vector", {"fixed": 9.38, "gbps": 351.0}, "aiconfigurator, msmodeling, zxavllm", 0.046, True),
         "index_fill": Entry(forms.streaming, "vector", {"fixed": 26.3, "gbps": 1360}, "aiconfigurator", 0.3, True),
