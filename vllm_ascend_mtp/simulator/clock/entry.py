@@ -25,7 +25,9 @@ class Entry:
     """The median on rows left out of the fit. Where there are too few rows, it is assumed."""
     measured: bool
     scale: float = 1.0
+    shift: float = 0.0
 
     def microseconds(self, work: Work) -> float:
         """Short kernels were measured on data in the L2 cache, which long ones must not inherit."""
-        return self.scale * max(self.form(work, **self.constants), work.bytes / MEMORY_GBPS / 1e3)
+        time = max(self.form(work, **self.constants), work.bytes / MEMORY_GBPS / 1e3)
+        return self.scale * time + self.shift

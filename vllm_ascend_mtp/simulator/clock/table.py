@@ -40,28 +40,12 @@ class CostTable:
     """By the fields of `Overheads`."""
 
     def corrected(
-        self,
-        name: str,
-        *,
-        source: str,
-        error: float,
-        measured: bool = True,
-        scale: float = 1.0,
-        constants: Mapping[str, float] | None = None,
+        self, name: str, source: str, error: float, scale: float, shift: float
     ) -> CostTable:
-        """A table with one entry's prices scaled, or some of its constants replaced.
-
-        Entries that were derived from this one stay as they are.
-        """
-        if name not in self.entries:
-            raise ValueError(f"The cost table has no entry {name!r}.")
-        old, constants = self.entries[name], constants or {}
-        if unknown := constants.keys() - old.constants.keys():
-            raise ValueError(f"{name} has no {sorted(unknown)}, only {sorted(old.constants)}.")
-        if not 0 < scale < float("inf"):
-            raise ValueError(f"The scale of {name} must be a positive number, not {scale}.")
-        constants = {**old.constants, **constants}
-        new = Entry(old.form, old.unit, constants, source, error, measured, old.scale * scale)
+        """One entry's prices, times `scale` and plus `shift`. Those derived from it stay."""
+        old = self.entries[name]
+        prices = {"scale": scale * old.scale, "shift": scale * old.shift + shift}
+        new = Entry(old.form, old.unit, old.constants, source, error, True, **prices)
         return replace(self, entries={**self.entries, name: new})
 
     def with_overhead(self, name: str, value: float, *, source: str) -> CostTable:

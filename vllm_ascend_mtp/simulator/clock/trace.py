@@ -31,7 +31,9 @@ def write_trace(path: Path, timelines: Mapping[str, Timeline]) -> None:
 def _events(process: int, title: str, timeline: Timeline) -> Iterator[dict[str, Any]]:
     name = f"SIMULATED (estimated times): {title}"
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
-    lanes = sorted({span.lane for span in timeline.spans}, key=lambda lane: (not lane.is_host, lane))
+    lanes = sorted(
+        {span.lane for span in timeline.spans}, key=lambda lane: (not lane.is_host, lane)
+    )
     threads = {lane: number for number, lane in enumerate(lanes, 1)}
     for lane, thread in threads.items():
         named = {"name": "thread_name", "args": {"name": lane.name}}

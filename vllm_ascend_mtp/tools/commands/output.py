@@ -4,7 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TextIO
+
+from vllm_ascend_mtp.tools.commands import CommandError
 
 
 @contextmanager
@@ -17,3 +20,9 @@ def standard_output_to_ourselves() -> Iterator[TextIO]:
         finally:
             sys.stdout.flush()
             os.dup2(ours.fileno(), 1)
+
+
+def check_writable(option: str, file: Path) -> None:
+    """Before the work, so that none is lost."""
+    if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        raise CommandError(f"{option} {file} is not a file in a folder that can be written to.")

@@ -1,20 +1,26 @@
 """The order of the checks. Each stage needs the one before it to have passed."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from vllm_ascend_mtp.tools.doctor import machine, pair
 from vllm_ascend_mtp.tools.doctor.report import Result, is_healthy
 
 
-def examine(only: str, torchair: bool) -> Iterator[Result]:
-    """`only` keeps the operator checks that have it in their name."""
+def examine(only: str, torchair: bool, times: Path | None = None) -> Iterator[Result]:
+    """`only` keeps the operator checks that have it in their name. `times` asks for timing."""
     for stage in (machine.check_software, machine.check_device):
         results = list(stage())
         yield from results
         if not is_healthy(results):
             yield Result("operators", "skipped", "mend the failures above first")
             return
-    yield from _check_operators(only, torchair)
+    if times is None:
+        yield from _check_operators(only, torchair)
+    else:
+        from vllm_ascend_mtp.tools.doctor.times import time_kernels
+
+        yield from time_kernels(only, times)
 
 
 def _check_operators(only: str, torchair: bool) -> Iterator[Result]:
