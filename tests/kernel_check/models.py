@@ -4,7 +4,7 @@ import json
 
 from transformers import PretrainedConfig
 
-from tests.preflight.models import DEEPSEEK_V3
+from benchmarks.models import DEEPSEEK_V3
 
 SMALL = {
     key: value

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.preflight.models import DEEPSEEK_V3
+from benchmarks.models import DEEPSEEK_V3
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 
 PREFLIGHT = """

@@ -26,7 +26,8 @@ def test_a_peak_must_fit_the_die(monkeypatch, request, chip, peak_gib, buffer_mb
     monkeypatch.setattr(examination, "keep_shapes_only", lambda _: [])
     others = buffers.held_bytes()
     request.addfinalizer(buffers.hold(buffer_mb))
-    step = SimpleNamespace(fits=True, peak_memory_bytes=peak_gib * GIB - others)
+    step = SimpleNamespace(kind="decode", batch=1, context=1, fits=True)
+    step.peak_memory_bytes = peak_gib * GIB - others
     report = Report(chip)
-    examination.Examination(report, CHIPS[chip])._keep(step, "prefill")
+    examination.Examination(report, CHIPS[chip])._keep(step, None, "decode")
     assert [problem.kind for problem in report.problems] == ([] if fits else ["memory"])

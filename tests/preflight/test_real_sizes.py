@@ -1,21 +1,16 @@
 """Real models in the layouts that operators publish, on shapes alone."""
 
-import json
-import shlex
-import tempfile
 from functools import cache
 from itertools import product
-from pathlib import Path
 
 import pytest
 
+from benchmarks.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_52
 from tests.harness.layouts import serve
-from tests.harness.program import run_module
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED
 from tests.migration.commands import (
     BASE,
-    ENVIRONMENT,
     decode_server,
     drafts,
     flag,
@@ -23,7 +18,7 @@ from tests.migration.commands import (
     prefill_server,
     ranks,
 )
-from tests.preflight.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_52
+from tests.preflight.command import examine, preflight
 from vllm_ascend_mtp import cli
 from vllm_ascend_mtp.reference.language import prompt_ids
 
@@ -69,22 +64,6 @@ MISSES = {
 }
 
 
-def preflight(model, chip, *flags, cold=False):
-    arguments = "preflight", model, "--chip", chip, "--json", *flags
-    run = run_module("vllm_ascend_mtp.cli", *arguments, env=ENVIRONMENT, cold=cold)
-    print(run.stderr[-6000:])
-    report = json.loads(run.stdout)
-    assert run.returncode == bool(report["problems"])
-    return report
-
-
-def examine(config, chip, command, cold=False):
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "config.json")
-        file.write_text(json.dumps(config), encoding="utf-8-sig")
-        return preflight(file, chip, *shlex.split(command), cold=cold)
-
-
 @cache
 def report_on(layout):
     return examine(*LAYOUTS[layout], cold=layout == "V3, prefill server")
@@ -111,6 +90,7 @@ def test_a_published_layout_keeps_every_contract(layout):
             assert step["counts"]["graph_replays"] == 2
             assert step["counts"]["launches"] <= 12
         assert step["bytes_over_floor"] >= 1
+        assert step["estimate"]["device_ms"] > step["projection"]["step_ms"]
 
 
 def expected_to_fail_if_missed(case):
@@ -201,6 +181,6 @@ def test_its_counts_are_those_of_a_real_run(demo_model):
         short, long = totals(10, seed=1), totals(60, seed=2)
         loading = server.rpc("loading")[0]
     steps = long["decode_steps"] - short["decode_steps"]
-    for name in "collectives", "graph_replays", "launches", "operators":
+    for name in "collectives", "graph_replays", "launches", "operators", "ai_cpu_kernels":
         assert round((long[name] - short[name]) / steps) == step["counts"][name], name
     assert report["memory"]["weight_bytes"] == loading["weights"]

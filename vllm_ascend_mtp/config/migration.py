@@ -142,6 +142,9 @@ TABLE: dict[Place, dict[str, Rule]] = {
 }
 _THEIR_PREFIX, _OUR_PREFIX = "VLLM_ASCEND_", "VLLM_ASCEND_MTP_"
 
+ignored_so_far: dict[tuple[Place, str], str] = {}
+"""The settings that this process has ignored, each with the reason."""
+
 
 def _sift(place: Place, given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are left when the ignored ones have gone."""
@@ -154,6 +157,7 @@ def _sift(place: Place, given: Mapping[str, Any]) -> dict[str, Any]:
                 logger.warning("Honouring %s in %s. %s.", name, place.value, rule.hint)
         elif rule.outcome == "ignored":
             logger.warning("Ignoring %s in %s. %s.", name, place.value, rule.note)
+            ignored_so_far[place, name] = rule.note
         else:
             refuse(f"{name} in {place.value} is not supported", rule.note)
     return kept

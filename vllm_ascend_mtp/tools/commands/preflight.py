@@ -4,17 +4,17 @@ import argparse
 import json
 import math
 import os
+import re
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import vllm_ascend_mtp
 from vllm_ascend_mtp.tools.commands import CommandError
-from vllm_ascend_mtp.tools.commands.output import standard_output_to_ourselves
+from vllm_ascend_mtp.tools.commands.output import check_writable, standard_output_to_ourselves
 from vllm_ascend_mtp.tools.preflight.chips import CHIPS, GIB
 from vllm_ascend_mtp.tools.preflight.configuration import stage_model
-from vllm_ascend_mtp.tools.preflight.report import Report
-from vllm_ascend_mtp.tools.preflight.text import render
+from vllm_ascend_mtp.tools.preflight.options import Options, Prompts
 
 SUMMARY = "check a model and a layout without weights or an NPU, by running one rank on shapes"
 
@@ -43,29 +43,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="each request's tokens in the decode steps (default: 4096)",
     )
+    add(
+        "--prefill",
+        metavar="REQUESTSxTOKENS",
+        type=_prompts,
+        help="the prompts on each DP rank, like 2x4096 (default: one of the greatest length)",
+    )
+    add(
+        "--acceptance",
+        metavar="TOKENS",
+        type=_amount,
+        help="tokens that a decode step gives a request (default: each draft has a chance of 0.7)",
+    )
+    add(
+        "--skew",
+        metavar="RATIO",
+        type=_amount,
+        default=1.0,
+        help="the load on the busiest rank's experts, over the mean (default: 1)",
+    )
+    add(
+        "--quantize",
+        type=str.upper,
+        choices=("W8A8", "W4A8"),
+        help="try the usual quantized form of a model that has no description file",
+    )
+    add("--calibration", metavar="FILE", type=Path, help="correct the clock by `doctor --time`")
+    add("--trace", metavar="FILE", type=Path, help="write the steps' timelines, for Perfetto")
     add("--random", action="store_true", help="sample at random, not greedily")
     add("--json", action="store_true", help="print JSON in place of the text")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chip = CHIPS[arguments.chip]
+    chip, trace = CHIPS[arguments.chip], arguments.trace
     if arguments.memory_gib is not None:
         chip = replace(chip, memory_bytes=round(arguments.memory_gib * GIB))
+    if trace is not None:
+        check_writable("--trace", trace)
+    options = Options(
+        batches=arguments.batch,
+        contexts=arguments.context,
+        temperature=float(arguments.random),
+        prefill=arguments.prefill,
+        acceptance=arguments.acceptance,
+        skew=arguments.skew,
+        recipe=arguments.quantize,
+        calibration=arguments.calibration,
+    )
     with tempfile.TemporaryDirectory() as folder, standard_output_to_ourselves() as out:
         try:
-            report = Report(arguments.chip, notes=stage_model(arguments.model, Path(folder)))
+            notes = stage_model(arguments.model, Path(folder))
         except ValueError as error:
             raise CommandError(error) from None
         os.environ.update(VLLM_ASCEND_MTP_SIMULATE="1", VLLM_NO_USAGE_STATS="1")
         os.environ.update(VLLM_ASCEND_MTP_SIM_CHIP=chip.device_name)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         vllm_ascend_mtp.register()
-        from vllm_ascend_mtp.tools.preflight.examination import Examination, Load
+        from vllm_ascend_mtp.simulator.clock.trace import write_trace
+        from vllm_ascend_mtp.tools.preflight.examination import Examination
+        from vllm_ascend_mtp.tools.preflight.report import Report
+        from vllm_ascend_mtp.tools.preflight.text import render
 
-        load = Load(arguments.batch, arguments.context, temperature=float(arguments.random))
-        Examination(report, chip).run(Path(folder), arguments.other_flags, load)
+        report = Report(arguments.chip, notes=notes)
+        examination = Examination(report, chip)
+        examination.run(Path(folder), arguments.other_flags, options)
         print(json.dumps(asdict(report), indent=2) if arguments.json else render(report), file=out)
+    if trace is not None and examination.timelines:
+        write_trace(trace, examination.timelines)
     return 1 if report.problems else 0
+
+
+def _prompts(text: str) -> Prompts:
+    if match := re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7]\s*([1-9]\d*)\s*", text):
+        return Prompts(*map(int, match.groups()))
+    raise argparse.ArgumentTypeError(f"{text!r} is not requests times tokens, like 2x4096")
 
 
 def _counts(text: str) -> list[int]:

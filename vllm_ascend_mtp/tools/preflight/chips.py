@@ -13,10 +13,11 @@ class Chip:
     bytes_per_second: float
     half_flops: float
     """Operations a second in bf16. In int8 the chip does twice as many."""
+    ranks_per_card: int
 
 
 CHIPS = {
     # Sources disagree on an A2's bandwidth. An A3 die's is above them all, and so keeps a bound.
-    "A2": Chip("Ascend910B3", 65_452_113_920, 1.6e12, 313e12),
-    "A3": Chip("Ascend910_9391", 65_787_658_240, 1.6e12, 376e12),
+    "A2": Chip("Ascend910B3", 65_452_113_920, 1.6e12, 313e12, 1),
+    "A3": Chip("Ascend910_9391", 65_787_658_240, 1.6e12, 376e12, 2),
 }

@@ -55,7 +55,9 @@ def stage_model(model: Path, folder: Path) -> list[str]:
     return notes
 
 
-def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]:
+def configure(
+    model: Path, flags: Sequence[str], recipe: str | None
+) -> tuple[VllmConfig, list[str]]:
     """The config, and notes on what was left out. It refuses what `vllm serve` would."""
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -63,7 +65,7 @@ def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description
-    from vllm_ascend_mtp.tools.preflight.typical import typical_description
+    from vllm_ascend_mtp.tools.preflight.typical import RECIPES, typical_description
 
     parser = FlexibleArgumentParser(
         prog="vllm-ascend-mtp preflight", usage="%(prog)s MODEL [FLAG...]"
@@ -76,10 +78,20 @@ def configure(model: Path, flags: Sequence[str]) -> tuple[VllmConfig, list[str]]
         notes.append(
             "--kv-transfer-config is left out: the transfer is neither checked nor counted."
         )
-    if given.quantization == "ascend" and Description.find(str(model), None) is None:
-        config = json.loads((model / "config.json").read_bytes())
-        (model / DESCRIPTION).write_text(json.dumps(typical_description(config)))
-        notes.append(f"There is no {DESCRIPTION}, so attention is W8A8 and MLPs W8A8_DYNAMIC.")
+    is_described = Description.find(str(model), None) is not None
+    if recipe is not None:
+        if is_described or given.quantization not in (None, "ascend"):
+            rival = f"its {DESCRIPTION}" if is_described else f"--quantization {given.quantization}"
+            raise ValueError(f"--quantize is for a bare config, and this model has {rival}.")
+        given.quantization = "ascend"
+    if given.quantization == "ascend" and not is_described:
+        config, recipe = json.loads((model / "config.json").read_bytes()), recipe or "W8A8"
+        (model / DESCRIPTION).write_text(json.dumps(typical_description(config, recipe)))
+        attention, experts = RECIPES[recipe]
+        notes.append(
+            f"There is no {DESCRIPTION}, so attention is {attention}, routed experts are "
+            f"{experts} and the other MLPs W8A8_DYNAMIC."
+        )
     vars(given).update(
         model=str(model),
         load_format="dummy",

@@ -5,13 +5,18 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
 from vllm.config import VllmConfig
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
+from vllm_ascend_mtp.config.migration import ignored_so_far
+from vllm_ascend_mtp.quantization.description import Description, Type
+from vllm_ascend_mtp.simulator.clock.pricing import chip_of
+from vllm_ascend_mtp.simulator.clock.table import cost_table
+from vllm_ascend_mtp.simulator.clock.timeline import Timeline
 from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
@@ -19,19 +24,13 @@ from vllm_ascend_mtp.tools.preflight import rank
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.configuration import configure
 from vllm_ascend_mtp.tools.preflight.measurement import Measurer
-from vllm_ascend_mtp.tools.preflight.report import Capacity, Graphs, Problem, Report, Step
-from vllm_ascend_mtp.tools.preflight.text import size
+from vllm_ascend_mtp.tools.preflight.options import Options, Prompts, most_requests
+from vllm_ascend_mtp.tools.preflight.report import Capacity, Graphs, Ignored, Problem, Report, Step
+from vllm_ascend_mtp.tools.preflight.text import size, title
+from vllm_ascend_mtp.tools.timing.calibration import calibrated
+from vllm_ascend_mtp.tools.timing.times import read_times
 
 _USUAL_CONTEXT = 4096
-
-
-@dataclass(frozen=True)
-class Load:
-    """The decode steps to measure: each batch at each context. Empty lists ask for the usual."""
-
-    batches: Sequence[int]
-    contexts: Sequence[int]
-    temperature: float
 
 
 class _Stop(Exception):
@@ -45,23 +44,32 @@ class Examination:
         self._report = report
         self._chip = chip
         self._broken = keep_shapes_only(chip.memory_bytes)
+        self.timelines: dict[str, Timeline] = {}
+        """By each step's title."""
 
-    def run(self, model: Path, flags: Sequence[str], load: Load) -> None:
+    def run(self, model: Path, flags: Sequence[str], options: Options) -> None:
         # Without DP's coordination, vLLM takes every rank to have this one's batch.
         with suppress(_Stop), skip_dp_coordination():
             with self._stage("configuration", refusals=True):
-                config, notes = configure(model, flags)
+                config, notes = configure(model, flags, options.recipe)
                 self._report.notes += notes
                 self._report.layout = _describe(config)
-                _check_load(load, config)
+                options.check(config)
+                self._report.acceptance = options.tokens_a_step(config)
+                table = cost_table(chip_of(self._chip.device_name))
+                if options.calibration is not None:
+                    table = calibrated(table, read_times(options.calibration))
+                    self._report.notes.append(f"The prices follow {options.calibration}.")
             with self._stage("start-up", refusals=True):
                 worker = rank.start(config)
-            self._measure(worker, load)
+            self._measure(worker, Measurer(worker, self._chip, table, options), options)
+        self._report.ignored = [
+            Ignored(name, place.value, reason) for (place, name), reason in ignored_so_far.items()
+        ]
 
-    def _measure(self, worker: rank.ShapesWorker, load: Load) -> None:
-        measurer = Measurer(worker, self._chip, load.temperature)
+    def _measure(self, worker: rank.ShapesWorker, measurer: Measurer, options: Options) -> None:
         memory, longest = worker.memory, measurer.max_length
-        contexts = load.contexts or [min(_USUAL_CONTEXT, longest)]
+        contexts = options.contexts or [min(_USUAL_CONTEXT, longest)]
         fitting = {at: memory.requests_of(measurer.room(at)) for at in (*contexts, longest)}
         limit = worker.model_config.get_and_verify_max_len(None)
         self._report.memory = replace(memory, hccl_buffer_bytes=held_bytes())
@@ -81,20 +89,21 @@ class Examination:
                 )
             )
 
-        most = _most_requests(worker.vllm_config)
+        most = most_requests(worker.vllm_config)
         steps = [
             (batch, context)
             for context in contexts
-            for batch in load.batches or [min(fitting[context] or most, most)]
+            for batch in options.batches or [min(fitting[context] or most, most)]
         ]
         for batch, context in dict.fromkeys([*steps, (1, longest)]):
             with self._stage(during := f"decode of {batch} at {context:,} tokens"):
-                self._keep(measurer.decode(batch, context), during)
+                self._keep(*measurer.decode(batch, context), during)
         with self._stage("prefill"):
-            self._keep(measurer.largest_prefill(), "prefill")
+            self._keep(*measurer.prefill(options.prefill or Prompts(1, longest - 1)), "prefill")
 
-    def _keep(self, step: Step, during: str) -> None:
+    def _keep(self, step: Step, timeline: Timeline, during: str) -> None:
         self._report.steps.append(step)
+        self.timelines[title(step)] = timeline
         if step.fits and (peak := step.peak_memory_bytes + held_bytes()) > self._chip.memory_bytes:
             message = (
                 f"the step peaks at {size(peak)} with HCCL's buffers, and the device has "
@@ -142,22 +151,6 @@ def _reason(error: ValueError) -> str:
     return str(error)
 
 
-def _most_requests(config: VllmConfig) -> int:
-    scheduler = config.scheduler_config
-    by_tokens = scheduler.max_num_batched_tokens // (1 + config.num_speculative_tokens)
-    return max(min(scheduler.max_num_seqs, by_tokens), 1)
-
-
-def _check_load(load: Load, config: VllmConfig) -> None:
-    if (batch := max(load.batches, default=0)) > (most := _most_requests(config)):
-        raise ValueError(
-            f"--batch {batch} is more than the {most} requests that a decode step can hold. "
-            "Raise --max-num-seqs or --max-num-batched-tokens."
-        )
-    if (context := max(load.contexts, default=0)) > (longest := config.model_config.max_model_len):
-        raise ValueError(f"--context {context} is more than --max-model-len, {longest}.")
-
-
 def _graphs(worker: rank.ShapesWorker) -> Graphs:
     captured = worker.captured_graphs()
     sizes = sorted({graph["requests"] for graph in captured})
@@ -175,9 +168,12 @@ def _describe(config: VllmConfig) -> str:
         "DCP": parallel.decode_context_parallel_size,
         "EP": ranks if parallel.enable_expert_parallel else 1,
     }
+    weights = str(model.dtype).removeprefix("torch.")
+    if described := Description.find(model.model, None):
+        weights = "W4A8" if Type.W4A8_DYNAMIC in described.types.values() else "W8A8"
     parts = [
         model.architecture,
-        "W8A8" if model.quantization else str(model.dtype).removeprefix("torch."),
+        weights,
         *(f"{name} {count}" for name, count in sizes.items() if count > 1),
         f"K = {config.num_speculative_tokens}",
     ]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from vllm_ascend_mtp.simulator.clock.traffic import Collective
+from vllm_ascend_mtp.simulator.clock.estimate import Estimate
+from vllm_ascend_mtp.simulator.clock.traffic import Collective
 
 
 @dataclass
@@ -77,6 +77,17 @@ class Projection:
 
 
 @dataclass
+class StepEstimate(Estimate):
+    """The simulator's clock's figures, and what follows from them for a user."""
+
+    tokens_per_second_per_card: float
+    token_ms: float | None = None
+    """For a decode step: from one of a request's tokens to the next, at the report's acceptance."""
+    first_token_ms: float | None = None
+    """For a prefill: all the steps of its prompts, on a server with nothing else to do."""
+
+
+@dataclass
 class Step:
     kind: Literal["prefill", "decode"]
     batch: int
@@ -90,8 +101,16 @@ class Step:
     device_bytes: int
     bytes_by_operator: dict[str, int]
     projection: Projection
+    estimate: StepEstimate
     floor: Floor | None = None
     bytes_over_floor: float | None = None
+
+
+@dataclass
+class Ignored:
+    setting: str
+    place: str
+    reason: str
 
 
 @dataclass
@@ -104,3 +123,6 @@ class Report:
     capacity: Capacity | None = None
     graphs: Graphs | None = None
     steps: list[Step] = field(default_factory=list)
+    acceptance: float | None = None
+    """The tokens that a decode step is assumed to give each request."""
+    ignored: list[Ignored] = field(default_factory=list)

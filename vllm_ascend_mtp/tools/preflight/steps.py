@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
@@ -25,6 +26,7 @@ class Batch:
         self._drafts = worker.vllm_config.num_speculative_tokens
         self._sampling = SamplingParams(temperature=temperature, max_tokens=1 << 30)
         self._outputs = 0
+        self._pending: Any = None
 
     def prefill(self, tokens: int, room: int) -> None:
         """The prompts' last `tokens`, with blocks for `room` tokens in all."""
@@ -71,10 +73,17 @@ class Batch:
         return step
 
     def _run(self, step: SchedulerOutput, tokens: int, outputs: int) -> None:
+        self.collect()
         self._worker.execute_model(step)
-        self._worker.sample_tokens(None).get_output()
+        self._pending = self._worker.sample_tokens(None)
         self.length += tokens
         self._outputs += outputs
+
+    def collect(self) -> None:
+        """Waits for the last step's tokens, as the engine does apart from the step itself."""
+        if self._pending is not None:
+            self._pending.get_output()
+        self._pending = None
 
 
 @contextmanager
@@ -83,6 +92,7 @@ def running(
 ) -> Iterator[Batch]:
     batch = Batch(worker, requests, cached, temperature)
     yield batch
+    batch.collect()
     last = SchedulerOutput.make_empty()
     last.finished_req_ids = set(batch.ids)
     worker.execute_model(last)

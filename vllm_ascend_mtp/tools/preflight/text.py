@@ -8,6 +8,7 @@ from vllm_ascend_mtp.tools.preflight.chips import GIB
 from vllm_ascend_mtp.tools.preflight.report import Report, Step
 
 _OPERATORS_SHOWN = 4
+_COSTS_SHOWN = 5
 
 
 def render(report: Report) -> str:
@@ -18,10 +19,24 @@ def size(count: float) -> str:
     return f"{count / GIB:,.2f} GiB" if count >= GIB / 10 else f"{count / (1 << 20):,.2f} MiB"
 
 
+def title(step: Step) -> str:
+    what = f"Decode step, batch {step.batch}"
+    if step.kind == "prefill":
+        what = f"Prefill of {step.tokens:,} tokens"
+        what += f" in {step.batch} prompts" if step.batch > 1 else ""
+    return f"{what}, after {step.context:,} cached" + ("" if step.fits else " (does not fit)")
+
+
 def _lines(report: Report) -> Iterator[str]:
     yield f"Rank 0 on {report.chip}" + (f": {report.layout}" if report.layout else "")
-    yield "Simulated on shapes alone. No figure here was measured on an NPU."
+    yield "Simulated on shapes alone. Every time is an estimate: none was measured on an NPU."
+    if report.steps:
+        yield from _answers(report)
+    if report.notes or report.ignored:
+        yield ""
     yield from report.notes
+    for each in report.ignored:
+        yield f"{each.setting} in {each.place} is ignored. {each.reason}."
     if memory := report.memory:
         yield "\nMemory per rank"
         yield _row("budget", f"{size(memory.budget_bytes)} of {size(memory.device_bytes)}")
@@ -46,11 +61,49 @@ def _lines(report: Report) -> Iterator[str]:
         yield _row(problem.kind, f"{problem.message} [{problem.during}]")
 
 
+def _answers(report: Report) -> Iterator[str]:
+    yield ""
+    yield _row("does it fit", _fit(report))
+    for step in sorted(report.steps, key=lambda step: step.kind != "prefill"):
+        time = step.estimate
+        if step.kind == "prefill":
+            tokens = step.context + step.tokens // step.batch
+            load = f"{step.batch} x {tokens:,} prompt tokens"
+            name, value = "first token", f"{time.first_token_ms:,.0f} ms"
+        else:
+            load = f"batch {step.batch} at {step.context:,} tokens"
+            name, value = "time per token", f"{time.token_ms:,.1f} ms"
+        rate = f"{time.tokens_per_second_per_card:,.0f} tokens/s a card"
+        room = "" if step.fits else ", which does not fit"
+        yield _row(name, f"about {value} (±{time.error:.0%}) and {rate}, for {load}{room}")
+    yield _row("assuming", f"{report.acceptance:.3g} tokens a decode step (see --acceptance)")
+    yield _row("largest costs", f"{_costs(report.steps[0])}, in the first decode step below")
+
+
+def _fit(report: Report) -> str:
+    if any(problem.kind == "memory" for problem in report.problems):
+        return "no: see the problems at the end"
+    assert report.capacity is not None
+    batches = report.capacity.largest_batch.items()
+    held = " or ".join(f"{most:,} requests of {at:,} tokens" for at, most in batches)
+    return f"yes: each DP rank's cache holds {held}"
+
+
+def _costs(step: Step) -> str:
+    largest = list(step.estimate.ms_by_operator.items())[:_COSTS_SHOWN]
+    return ", ".join(f"{name.removeprefix('npu_')} {ms:,.1f} ms" for name, ms in largest)
+
+
 def _step(step: Step) -> Iterator[str]:
-    what = f"Decode step, batch {step.batch}"
-    if step.kind == "prefill":
-        what = f"Prefill of {step.tokens:,} tokens"
-    yield f"\n{what}, after {step.context:,} cached" + ("" if step.fits else " (does not fit)")
+    time = step.estimate
+    yield f"\n{title(step)}"
+    yield _row(
+        "estimate",
+        f"{time.step_ms:,.1f} ms (±{time.error:.0%}): the device is busy for {time.device_ms:,.1f} "
+        f"with {time.kernels:,} kernels, and the host for {time.host_ms:,.1f}",
+    )
+    yield _row("unmeasured", f"{time.unmeasured_share:.0%} of that time")
+    yield _row("largest costs", _costs(step))
     counts = (f"{count:,} {name.replace('_', ' ')}" for name, count in step.counts.items())
     yield _row("counts", ", ".join(counts))
     for sent in step.collectives:
@@ -67,11 +120,9 @@ def _step(step: Step) -> Iterator[str]:
     largest = list(step.bytes_by_operator.items())[:_OPERATORS_SHOWN]
     yield _row("most in", ", ".join(f"{name} {size(count)}" for name, count in largest))
     yield _row("peak memory", size(step.peak_memory_bytes))
-    time = step.projection
-    bound = "memory" if time.memory_ms >= time.compute_ms else "compute"
-    line = f"at least {time.step_ms:,.1f} ms a step ({bound} bound), {time.token_ms:.3g} ms a token"
-    accepts = step.kind == "decode" and step.tokens > step.batch
-    yield _row("projection", line + (" if every draft is accepted" if accepts else ""))
+    least = step.projection
+    bound = "memory" if least.memory_ms >= least.compute_ms else "compute"
+    yield _row("roofline", f"at least {least.step_ms:,.1f} ms a step ({bound} bound)")
 
 
 def _row(name: str, value: str) -> str:

@@ -7,16 +7,21 @@ from vllm_ascend_mtp.quantization.description import Type
 _ATTENTION = "q_proj", "k_proj", "v_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
 _MLP = "gate_proj", "up_proj", "down_proj"
 
+RECIPES = {"W8A8": (Type.W8A8, Type.W8A8_DYNAMIC), "W4A8": (Type.W8A8_DYNAMIC, Type.W4A8_DYNAMIC)}
+"""The types of attention, and of the routed experts. The other MLPs are W8A8_DYNAMIC."""
 
-def typical_description(config: dict[str, Any]) -> dict[str, str]:
+
+def typical_description(config: dict[str, Any], recipe: str) -> dict[str, str]:
     """As in ModelSlim's recipes for DeepSeek: `kv_b_proj`, routers and the indexer stay float.
 
     Some names are of layers that the model lacks, which does no harm.
     """
     experts = range(config.get("n_routed_experts") or config.get("num_experts") or 0)
-    mlps = "mlp", "mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in experts)
-    types = {f"self_attn.{name}": Type.W8A8 for name in _ATTENTION}
-    types |= {f"{mlp}.{name}": Type.W8A8_DYNAMIC for mlp in mlps for name in _MLP}
+    attention, routed = RECIPES[recipe]
+    mlps = dict.fromkeys(("mlp", "mlp.shared_experts"), Type.W8A8_DYNAMIC)
+    mlps |= {f"mlp.experts.{expert}": routed for expert in experts}
+    types = {f"self_attn.{name}": attention for name in _ATTENTION}
+    types |= {f"{mlp}.{name}": type_ for mlp, type_ in mlps.items() for name in _MLP}
     depth = config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)
     return {
         f"model.layers.{index}.{name}.weight": type_

@@ -58,7 +58,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3 | {
     "index_topk": 2048,
 }
 
-GLM_52 = _LATENT_MOE | {
+GLM_5 = _LATENT_MOE | {
     "architectures": ["GlmMoeDsaForCausalLM"],
     "model_type": "glm_moe_dsa",
     "vocab_size": 154880,
@@ -72,17 +72,22 @@ GLM_52 = _LATENT_MOE | {
     "v_head_dim": 256,
     "n_group": 1,
     "topk_group": 1,
-    "moe_router_dtype": "float32",
     "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 1048576,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
+    "max_position_embeddings": 202752,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
     "rope_interleave": True,
     "index_head_dim": 128,
     "index_n_heads": 32,
     "index_topk": 2048,
     "indexer_rope_interleave": True,
+}
+
+GLM_52 = GLM_5 | {
+    "max_position_embeddings": 1048576,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
     # The first three layers select, and after them every fourth.
     "index_skip_topk_offset": 3,
     "index_topk_freq": 4,
+    "moe_router_dtype": "float32",
     "index_share_for_mtp_iteration": True,
 }
