@@ -8,7 +8,7 @@ COMPILE_BYTECODE ?= 1
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 TWO_AT_ONCE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo-parser serve lint quick test test-npu bench matrix matrix-plan soak
+.PHONY: install demo-parser serve lint quick test test-npu bench estimates fit matrix matrix-plan soak
 
 install: $(VENV)/installed
 
@@ -63,6 +63,11 @@ matrix matrix-plan soak: install
 
 bench: install $(DEMO)/config.json
 	OMP_NUM_THREADS=1 $(RUN) -m benchmarks $(DEMO) --shared-prompt $(BENCH_FLAGS)
+
+bench: estimates
+
+estimates: install
+	OMP_NUM_THREADS=1 $(RUN) -m benchmarks.estimates $(ESTIMATE_FLAGS)
 else
 RUN := $(PYTHON)
 DEVICE := --npu
@@ -70,6 +75,9 @@ DEVICE := --npu
 bench:
 	$(PYTHON) -m benchmarks $(or $(MODEL),$(error Name a checkpoint, as in MODEL=DIR)) $(BENCH_FLAGS)
 endif
+
+fit: install
+	$(BIN)/python -m benchmarks.fit $(or $(TABLES),$(error Name the tables' folder, as in TABLES=DIR)) $(FIT_FLAGS)
 
 matrix:
 	$(RUN) -m pytest $(DEVICE) $(CELLS) --verbose --shard $(or $(SHARD),1/1) \

@@ -1,0 +1,1 @@
+"""Steps at real sizes, estimated by the simulator's clock."""

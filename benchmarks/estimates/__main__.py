@@ -1,0 +1,55 @@
+"""Estimates steps at real sizes with preflight, beside a baseline and the published figures."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from benchmarks.estimates import report
+from benchmarks.estimates.cases import CASES, Case
+
+
+def estimate(case: Case, baseline: bool, more_flags: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(case.config))
+        command = [sys.executable, "-m", "vllm_ascend_mtp.cli", "preflight", folder, "--json"]
+        run = subprocess.run(
+            [*command, *case.flags(baseline), *more_flags], capture_output=True, text=True
+        )
+    if run.returncode:
+        problems = json.loads(run.stdout)["problems"] if run.stdout else ""
+        sys.exit(f"{run.stderr}\nPreflight failed on {case.name}. {problems}")
+    return json.loads(run.stdout)["steps"][-1 if case.chunk else 0]["estimate"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.estimates", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only", metavar="TEXT", default="", help="estimate only the steps with TEXT in their name"
+    )
+    add("--calibration", metavar="FILE", help="correct the clock by `doctor --time`")
+    add("--out", type=Path, default=Path("build/bench"), help="where the plot and raw figures go")
+    given = parser.parse_args()
+    if not (cases := [case for case in CASES if given.only in case.name]):
+        parser.error(f"No step has {given.only!r} in its name.")
+    given.out.mkdir(parents=True, exist_ok=True)
+    flags = ["--calibration", given.calibration] if given.calibration else []
+    rows = []
+    for case in tqdm(cases, unit="step"):
+        baseline = None if case.chunk else estimate(case, True, flags)
+        rows.append(report.Row(case, estimate(case, False, flags), baseline))
+    raw = {row.case.name: {"ours": row.ours, "baseline": row.baseline} for row in rows}
+    (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
+    report.plot(rows, given.out / "estimates.png")
+    print(report.text(rows))
+    print(f"\nThe plot and each operator's time are in {given.out}.")
+
+
+if __name__ == "__main__":
+    main()
