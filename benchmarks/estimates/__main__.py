@@ -44,8 +44,8 @@ def main() -> None:
     for case in tqdm(cases, unit="step"):
         baseline = None if case.chunk else estimate(case, True, flags)
         rows.append(report.Row(case, estimate(case, False, flags), baseline))
-    raw = {row.case.name: {"ours": row.ours, "baseline": row.baseline} for row in rows}
-    (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
+        raw = {row.case.name: {"ours": row.ours, "baseline": row.baseline} for row in rows}
+        (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
     report.plot(rows, given.out / "estimates.png")
     print(report.text(rows))
     print(f"\nThe plot and each operator's time are in {given.out}.")

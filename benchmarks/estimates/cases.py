@@ -55,12 +55,13 @@ class Case:
             "gpu-memory-utilization": 0.92,
             "max-num-seqs": self.requests,
             "max-model-len": self.tokens + 1024,
-            # The drafter keeps room for its own tokens in a step.
-            "max-num-batched-tokens": (self.chunk or max(rows, 128)) + self.requests * self.drafts,
-            "long-prefill-token-threshold": self.chunk,
+            "max-num-batched-tokens": self.chunk or max(rows, 128),
             "speculative-config": drafting | ({"enforce_eager": True} if baseline else {}),
             "compilation-config": {"decode_cudagraph_capture_request_sizes": [self.requests]},
-            "additional-config": {"lengths": "exact"} if baseline else None,
+            "additional-config": {
+                "lengths": "exact" if baseline else "bounded",
+                "graph_prefill_tokens": 0,  # As on a decode server.
+            },
         }
         flags = ["--enable-expert-parallel", *["--random"] * self.random]
         for name, value in options.items():

@@ -1,11 +1,12 @@
 """Preflight's times, on DeepSeek-V3 with a few layers."""
 
 import json
+import shlex
 from functools import cache
 
 import pytest
 
-from benchmarks.estimates.cases import Case
+from benchmarks.estimates.cases import CASES, Case
 from benchmarks.models import DEEPSEEK_V3
 from tests.harness.program import run_module
 from tests.migration.commands import drafts, flag
@@ -85,6 +86,19 @@ def test_times_from_an_npu_change_their_own_prices(tmp_path):
     # Two layers and three draft passes choose experts, for 16 tokens or fewer.
     assert 5 * 0.2 < corrected["ms_by_operator"]["npu_moe_gating_top_k"] < 5 * 0.51
     assert corrected["host_ms"] == pytest.approx(plain["host_ms"] + 2 * 5)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_step_of_the_benchmark_is_the_step_that_it_names(case):
+    config, flags = case.config | {"num_hidden_layers": 4}, case.flags(baseline=False)
+    report = examine(config, case.chip, shlex.join(flags))
+    assert report["problems"] == []
+    step = report["steps"][-1 if case.chunk else 0]
+    assert (step["batch"], step["tokens"]) == (
+        case.requests,
+        case.chunk or case.requests * (1 + case.drafts),
+    )
+    assert step["context"] + step["tokens"] // case.requests == pytest.approx(case.tokens, abs=8)
 
 
 def test_the_text_leads_with_an_operators_questions(tmp_path):
