@@ -21,6 +21,7 @@ from tests.migration.commands import (
 from tests.preflight.command import examine, preflight
 from vllm_ascend_mtp import cli
 from vllm_ascend_mtp.reference.language import prompt_ids
+from vllm_ascend_mtp.tools.preflight.report import Memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
@@ -91,6 +92,14 @@ def test_a_published_layout_keeps_every_contract(layout):
             assert step["counts"]["launches"] <= 12
         assert step["bytes_over_floor"] >= 1
         assert step["estimate"]["device_ms"] > step["projection"]["step_ms"]
+
+
+def test_the_prefill_server_also_fits_as_vllm_ascends_tutorial_starts_it():
+    """With HCCL_BUFFSIZE=256, and 0.9 of the device."""
+    memory = Memory(**report_on("V3, prefill server")["memory"])
+    smaller_buffer = 2 * (1024 - 256) << 20
+    needed = memory.weight_bytes + memory.working_bytes + memory.bytes_for(1, 65536)
+    assert needed - smaller_buffer <= 0.9 * memory.device_bytes
 
 
 def expected_to_fail_if_missed(case):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from typing_extensions import override
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import get_forward_context
@@ -27,11 +27,8 @@ from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused, side_by_sid
 
 logger = init_logger("vllm.ascend_mtp")
 
-MOST_GATHERED_TOKENS = 16384 + 2048
-"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows.
-
-The excess over a power of two is for a step's rows, which come on top of its prompts' tokens.
-"""
+MOST_GATHERED_TOKENS = 16384
+"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
 
 
 class AscendMoERunner(MoERunner):
@@ -58,7 +55,7 @@ class AscendMoERunner(MoERunner):
         self._local_experts = [first, first + config.num_local_experts]
         self._token_holders = self._groups_with_other_tokens()
         holders = math.prod(group.world_size for group in self._token_holders)
-        self._gathered_run = max(MOST_GATHERED_TOKENS // holders, 1)
+        self._gathered_run = max(_gathered_at_once(get_current_vllm_config()) // holders, 1)
         self._most_dispatched = 0
         dispatch = Dispatch.of(get_current_vllm_config(), torch_npu.npu.get_device_name())
         if dispatch and Form.DISPATCH not in withdrawn:
@@ -194,3 +191,13 @@ class AscendMoERunner(MoERunner):
             expand_scales=scales if on_a2 else None,
             comm_alg=self._algorithm,
         )
+
+
+def _gathered_at_once(config: VllmConfig) -> int:
+    """Steps that take several runs anyway take short ones, which leaves the cache 2 GiB more."""
+    ranks, tokens = (
+        config.parallel_config.data_parallel_size,
+        config.scheduler_config.max_num_batched_tokens,
+    )
+    run = MOST_GATHERED_TOKENS // (1 if ranks * tokens <= MOST_GATHERED_TOKENS else 2)
+    return run + run // 8  # A step's rows come on top of its prompts' tokens.

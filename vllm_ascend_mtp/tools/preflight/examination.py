@@ -84,7 +84,7 @@ class Examination:
                     "memory",
                     f"one request of {longest:,} tokens needs {size(needed)} a rank, and the "
                     f"budget is {size(memory.budget_bytes)}. Use more ranks, W8A8, or a smaller "
-                    "--max-model-len or --max-num-batched-tokens.",
+                    "--max-model-len, --max-num-batched-tokens or HCCL_BUFFSIZE.",
                     "start-up",
                 )
             )
