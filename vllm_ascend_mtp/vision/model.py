@@ -1,5 +1,7 @@
 """vLLM's InternVL, with a processor that can tile by `choose_grid`."""
 
+from collections.abc import Sequence
+
 import torch
 from PIL.Image import Image
 from typing_extensions import override
@@ -11,6 +13,7 @@ from vllm.transformers_utils.processors.internvl import (
     build_transform,
     dynamic_preprocess_internvl,
 )
+from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_mtp.config.settings import tiles_by_area
 from vllm_ascend_mtp.vision.tiling import choose_grid
@@ -71,4 +74,18 @@ class ProcessingInfo(internvl.InternVLProcessingInfo):
     dummy_inputs=internvl.InternVLDummyInputsBuilder,
 )
 class InternVLChatModel(internvl.InternVLChatModel):
-    pass
+    @override
+    def embed_input_ids(
+        self,
+        input_ids: torch.Tensor,
+        multimodal_embeddings: Sequence[torch.Tensor] | None = None,
+        *,
+        is_multimodal: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """vLLM indexes by a mask on the host, for which an NPU would wait."""
+        embeddings = super().embed_input_ids(input_ids, [], is_multimodal=is_multimodal)
+        if is_multimodal is None or multimodal_embeddings is None or not len(multimodal_embeddings):
+            return embeddings
+        places = async_tensor_h2d(is_multimodal.nonzero().flatten(), device=input_ids.device)
+        images = torch.cat([image.flatten(0, -2) for image in multimodal_embeddings])
+        return embeddings.index_copy_(0, places, images.to(embeddings.dtype))
