@@ -88,8 +88,8 @@ class NanScheduler(Scheduler):
             self._preempt_request(other, time.monotonic(), drop_stale_output=True)
 
     def _blocks(self, request: Request, first_token: int) -> set[int]:
-        (blocks,) = self.kv_cache_manager.get_block_ids(request.request_id)
-        return set(blocks[first_token // self.block_size :])
+        groups = self.kv_cache_manager.get_block_ids(request.request_id)
+        return {block for blocks in groups for block in blocks[first_token // self.block_size :]}
 
 
 def _is_dropped(request: Request) -> bool:

@@ -28,8 +28,8 @@ def extend_scheduler(extended: Callable[[type, VllmConfig], type]) -> None:
     stock = SchedulerConfig.get_scheduler_cls
 
     def get_scheduler_cls(config: SchedulerConfig) -> Callable[..., Any]:
-        def build(vllm_config: VllmConfig, **others: Any) -> Any:
-            return extended(stock(config), vllm_config)(vllm_config=vllm_config, **others)
+        def build(vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
+            return extended(stock(config), vllm_config)(vllm_config, *args, **kwargs)
 
         return build
 
