@@ -11,6 +11,8 @@ _BY_NUMBER = {
     **dict(enumerate((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))),
     5: torch.float16,
     6: torch.float32,
+    7: torch.float64,
+    **dict(enumerate((torch.complex32, torch.complex64, torch.complex128), start=8)),
     11: torch.bool,
     15: torch.bfloat16,
 }
