@@ -9,8 +9,9 @@ import torch
 from vllm_ascend_mtp.attention.context import plan_chunks
 from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
-from vllm_ascend_mtp.compat.pcp import AscendPcpManager
 from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.step.batch import Batch
+from vllm_ascend_mtp.step.packed import Share
 
 MILLION = 1 << 20
 pytestmark = pytest.mark.parametrize("seed", range(24))
@@ -109,35 +110,10 @@ def test_context_chunks_cover_each_context_once_within_the_workspace(seed):
         assert np.array_equal(np.sort(np.concatenate([[], *parts])), np.arange(context))
 
 
-def pcp_layout(ranks, lengths, prefilling):
-    manager = AscendPcpManager(ranks, 0, torch.device("cpu"), shard_decode_requests=True)
-    ends = np.concatenate([[0], np.cumsum(lengths)])
-    segments, _ = manager._build_batch_layout(lengths, np.zeros_like(lengths), prefilling, ends)
-    return manager, segments
-
-
-def test_pcp_restores_what_it_split_and_gives_every_rank_the_same_rows(seed):
-    rng = random.Random(seed)
-    ranks = [2, 3, 4, 8, 16][seed % 5]
-    verifying = [rng.choice([1, 2, 4, 16]) for _ in range(rng.randint(0, 5))]
-    prompts = [1, ranks - 1, rng.randint(2, 70), rng.randint(70, 3000), MILLION >> seed % 8]
-    lengths = np.array(verifying + sorted(prompts))
-    manager, segments = pcp_layout(ranks, lengths, np.arange(len(lengths)) >= len(verifying))
-
-    dealt, tokens = manager._padded_gather_idx, torch.arange(lengths.sum())
-    assert torch.equal(dealt[manager._hidden_restore_idx], tokens)
-    assert torch.equal(dealt[manager._gathered_kv_write_mask].sort().values, tokens)
-    requests = [[segment.global_batch_req_idx for segment in own] for own in segments]
-    assert all(own == requests[0] for own in requests)
-    for own in segments:
-        assert [segment.num_tokens for segment in own[: len(verifying)]] == verifying
-
-
 def test_pcp_ranks_do_nearly_equal_attention_work_on_a_long_prompt(seed):
     ranks = [2, 4, 8, 16][seed % 4]
     length = random.Random(seed).randint(100 * ranks**2, MILLION)
-    _, segments = pcp_layout(ranks, np.array([length]), np.array([True]))
-    spans = [[segment.global_batch_slice for segment in own] for own in segments]
-    work = [sum(sum(range(span.start + 1, span.stop + 1)) for span in own) for own in spans]
+    shares = [Share.of(Batch.blank(1, length), rank, ranks) for rank in range(ranks)]
+    work = [int((share.tokens()[1] + 1).sum()) for share in shares]
     assert sum(work) == length * (length + 1) // 2
     assert max(work) <= 1.05 * min(work)

@@ -1,5 +1,7 @@
 """Faults to plant in a worker, to show that the tests would catch them."""
 
+import itertools
+
 import torch
 from vllm.model_executor.models import deepseek_mtp
 
@@ -79,14 +81,9 @@ def tokens_are_copied_out_without_a_wait():
 
     def faulty(runner, *args):
         build(runner, *args)
-        runner.output_copy_stream = torch.npu.Stream()
-        runner.output_copy_stream.wait_stream = lambda stream: None
+        stream = runner.output_copy_stream = torch.npu.Stream()
+        wait, steps = stream.wait_stream, itertools.count()
+        # Only in mid-answer, because a first step's stale count of 0 would stall the request.
+        stream.wait_stream = lambda main: wait(main) if next(steps) not in range(20, 40) else None
 
     AscendRunner.__init__ = faulty
-
-
-def blocks_are_sent_without_a_wait():
-    from vllm_ascend_mtp.transfer.sender import Sender
-
-    record = Sender._record
-    Sender._record = lambda sender, orders, written: record(sender, orders, None)

@@ -55,11 +55,14 @@ class ObservedWorker(AscendWorker):
 
     def watch_steps(self, note):
         """Call `note(step, rows)` after each step's target, until `stop_watching`."""
-        pipeline = self.model_runner.pipeline
+        pipeline, ledger = self.model_runner.pipeline, self.model_runner.ledger
 
         def run_and_note(step):
             Pipeline.run_target(pipeline, step)
+            before = ledger._read()
             note(step, pipeline.live_rows(step))
+            for name, count in ledger._read().items():  # What the test spends is not the step's.
+                ledger._before[name] += count - before[name]
 
         pipeline.run_target = run_and_note
 

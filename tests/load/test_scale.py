@@ -16,7 +16,7 @@ GIGABYTE = 1 << 30
 @pytest.fixture(scope="module")
 def server(demo_model):
     flags = "--max-num-seqs", 60, "--max-num-batched-tokens", 128
-    flags += "--compilation-config", '{"decode_cudagraph_capture_request_sizes": [6]}'
+    flags += ("--enforce-eager",)  # A graph's memory is set aside, and would not show.
     flags += "--num-gpu-blocks-override", 200
     with Server(demo_model, *mtp(1), *flags, fault="attention_needs_no_workspace") as running:
         yield running

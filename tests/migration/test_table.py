@@ -13,6 +13,7 @@ from tests.migration.commands import drafts, flag, mooncake
 from vllm_ascend_mtp.config.migration import TABLE, Place
 from vllm_ascend_mtp.config.settings import Settings
 
+DECODE_SERVERS = Settings(graph_prefill_tokens=0)
 FLAGS = {
     "--attention-backend": "--attention-backend FLASHINFER",
     "--attention-config.use_prefill_query_quantization": flag(
@@ -81,7 +82,7 @@ def test_an_ignored_setting_gets_one_line_and_is_gone(model, said):
         for place, names in outcomes("ignored").items()
         for name in names
     )
-    assert Settings.of(config) == Settings()
+    assert Settings.of(config) == DECODE_SERVERS
     assert not os.environ.keys() & outcomes("ignored")[Place.ENVIRONMENT]
     assert config.attention_config.backend is None
     assert not config.attention_config.use_prefill_query_quantization
@@ -96,7 +97,7 @@ def test_of_several_api_servers_only_their_launcher_speaks(model, said):
     lines = list(said.messages)
     config = configure(model, command, _api_process_count=2, _api_process_rank=0)
     assert said.messages == lines != []
-    assert Settings.of(config) == Settings()
+    assert Settings.of(config) == DECODE_SERVERS
 
 
 def test_a_command_with_nothing_to_migrate_gets_no_line(model, said):

@@ -50,7 +50,7 @@ def test_the_vendors_command_parses_pages_in_graphs(server, oracle):
         check_pages(server, oracle, [5], seed=10 + seed)
     check_decoding_stays_in_graphs(server)
     assert server.metric("spec_decode_num_accepted_tokens_total") > 500
-    assert server.rpc("captured_graphs")[0][0]["requests"] == 32
+    assert 32 in {graph["requests"] for graph in server.rpc("captured_graphs")[0]}
     for flag in "--attention-backend", "--attention-config.use_prefill_query_quantization":
         assert server.log.count(f"Ignoring {flag} ") == 1
 

@@ -74,6 +74,7 @@ from vllm_ascend_mtp.tools.demo import checkpoint
 from vllm_ascend_mtp.reference import judge
 from vllm_ascend_mtp.tools.demo import training
 loaded = [name for name in sys.modules.keys() - before if name.startswith("vllm")]
-print([name for name in loaded if not name.startswith("vllm_ascend_mtp.reference")])
+own = "vllm_ascend_mtp.reference", "vllm_ascend_mtp.tools.demo"
+print([name for name in loaded if not name.startswith(own) and name != "vllm_ascend_mtp.tools"])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

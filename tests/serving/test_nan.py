@@ -88,7 +88,8 @@ def test_it_is_zeroing_that_protects_the_next_owners_of_its_blocks(nan_server):
         return [reply.ok and reply.json()["choices"][0]["text"] for reply in replies]
 
     def answers_after_nan():
-        check_fails(nan_server, [0, BAD, *prompt_ids(60, seed=1)[1:]])
+        for _ in range(14):  # Until every block has been filled with NaN.
+            check_fails(nan_server, [0, *[BAD] * 62])
         return answers()
 
     healthy = answers()

@@ -126,11 +126,22 @@ def test_penalties_count_accepted_drafts(server, judge, greedy):
 
 
 def test_logit_bias_shifts_every_position(server, judge, greedy):
+    """The ban leads into text so unlike the stories that any bf16 model may miss the margin.
+
+    So the judge follows up to the ban's first effect, and the unbiased logprobs check the rest.
+    """
     common = Counter(greedy).most_common(1)[0][0]
-    output = server.generate(PROMPT, 60, logit_bias={common: -100})
-    logits = reference_logits(judge, output)
+    options = {"logit_bias": {common: -100}, "logprobs": 2, "return_tokens_as_token_ids": True}
+    (choice,) = server.choices(PROMPT, 60, **options)
+    output, banned = choice["token_ids"], f"token_id:{common}"
+    judged = output[: greedy.index(common) + 1]
+    logits = reference_logits(judge, judged)
     logits[:, common] -= 100
-    assert_each_is_nearly_best(judge, logits, output)
+    assert_each_is_nearly_best(judge, logits, judged)
+    tops = choice["logprobs"]["top_logprobs"]
+    assert sum(max(top, key=top.get) == banned for top in tops) > 1
+    others = [max(value for name, value in top.items() if name != banned) for top in tops]
+    assert (common in output, choice["logprobs"]["token_logprobs"]) == (False, others)
 
 
 def test_only_allowed_tokens_appear(server, greedy):

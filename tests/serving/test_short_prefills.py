@@ -98,8 +98,10 @@ def test_rows_leave_every_cache_as_the_eager_pass_does(chat_server, length):
 
 
 def test_a_seed_draws_the_same_token_in_an_eager_step_and_in_a_replayed_one(chat_server):
+    """The prompt is no story's, so that many tokens could follow it."""
+
     def draws(**options):
-        prompt, common = prompt_ids(3, seed=1), {"temperature": 2.0, "top_p": 0.999, **options}
+        prompt, common = [5, 6, 7], {"temperature": 2.0, "top_p": 0.999, **options}
         return spent(
             chat_server,
             lambda: [chat_server.generate(prompt, 1, seed=seed, **common)[0] for seed in range(20)],

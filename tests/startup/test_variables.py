@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from vllm import envs
+from vllm.config import ProfilerConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
 from vllm.ray.ray_env import get_env_vars_to_copy
 
@@ -61,7 +62,9 @@ def test_a_worker_expands_segments_unless_the_user_chose(demo_model, monkeypatch
     assert not {NPU, GENERIC} & set(os.environ)
     os.environ.update(given)
     with pytest.raises(Started) as started:
-        AscendWorker.init_device(SimpleNamespace(_uses_graphs=False))
+        AscendWorker.init_device(
+            SimpleNamespace(_uses_graphs=False, profiler_config=ProfilerConfig())
+        )
     (seen,) = started.value.args
     assert {name: seen[name] for name in (NPU, GENERIC) if name in seen} == (expected or given)
 

@@ -84,7 +84,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "A decode server recomputes a preempted request itself, and logs that it does"
         ),
         "scheduler_config": _SCHEDULER,
-        "torchair_graph_config": honoured("Compiles decode steps with torchair"),
+        "torchair_graph_config": honoured("Compiles the graphs with torchair"),
         "weight_nz_mode": honoured(
             "Tiles no weights (0), int8 ones (1, the default) or float experts too (2)"
         ),

@@ -97,7 +97,7 @@ class Sender(TransferRank):
     def hold(self, orders: StepOrders) -> None:
         """Before a step's own work, so that a hand-over does not wait for it."""
         if orders.reqs_to_send or orders.reqs_not_processed:
-            # The scheduler hears of a token while the drafter may still be writing its cache.
+            # The scheduler hears from one rank, while another may still be writing its cache.
             written = torch.Event()
             written.record()
             self.sender_loop.call_soon_threadsafe(self._record, orders, written)

@@ -56,7 +56,7 @@ def stage_model(model: Path, folder: Path) -> list[str]:
 
 
 def configure(
-    model: Path, flags: Sequence[str], recipe: str | None
+    model: Path, flags: Sequence[str], recipe: str | None = None
 ) -> tuple[VllmConfig, list[str]]:
     """The config, and notes on what was left out. It refuses what `vllm serve` would."""
     from vllm.engine.arg_utils import AsyncEngineArgs
