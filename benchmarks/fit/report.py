@@ -47,7 +47,8 @@ def _spread(errors: list[float]) -> list[str]:
 
 
 def classes(tables: Tables, errors: dict[tuple[ChipName, str], list[float]]) -> str:
-    families, counts = defaultdict(list), Counter[tuple[str, str]]()
+    families: dict[tuple[str, str], list[float]] = defaultdict(list)
+    counts = Counter[tuple[str, str]]()
     for (chip, entry), rows in by_entry(tables.fitted).items():
         family = chip, class_of(chip, entry).family
         families[family] += errors[chip, entry]

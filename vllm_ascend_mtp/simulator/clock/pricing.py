@@ -111,13 +111,13 @@ def _demands(entry: Entry, work: Work, time: float) -> dict[Resource, float]:
         demands["ai_cpu"] = 1.0
     elif entry.unit == "link":
         # Collectives run on vector cores, of which CloudMatrix384 gives them a third.
-        demands.update(link=busy, vector=1 / 3)
+        demands |= {"link": busy, "vector": 1 / 3}
     elif entry.unit == "vector":
         demands["vector"] = busy
     elif entry.unit == "cube":
         demands["cube"] = busy
     elif entry.unit == "mixed":
-        demands.update(cube=busy, vector=busy * 2 / 3)
+        demands |= {"cube": busy, "vector": busy * 2 / 3}
     return demands
 
 

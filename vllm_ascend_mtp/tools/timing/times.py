@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-VERSION = 1
+VERSION: Final = 1
 
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
