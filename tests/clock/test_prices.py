@@ -66,6 +66,16 @@ def test_hidden_kernels_are_priced_too():
     assert kernels(lambda: x.view(-1)[3:]) == []
 
 
+def test_a_scatter_pays_for_each_index_and_not_for_the_shape_of_its_slice():
+    index = torch.arange(256).to("npu")
+
+    def price(*shape):
+        target, source = zeros(*shape), zeros(*shape)
+        return kernels(lambda: target.index_copy_(0, index, source))[0].microseconds
+
+    assert price(256, 128, 1) == price(256, 128) < 25
+
+
 def test_a_kernel_without_a_measurement_says_so_and_costs_more():
     x = zeros(64, 4096)
     (known,), (unknown,) = kernels(x.sin), kernels(x.tan)

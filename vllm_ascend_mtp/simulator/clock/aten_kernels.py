@@ -119,7 +119,9 @@ def _compute(name: str, call: Call, out: Tensor) -> Iterator[Piece]:
     elif entry in ("scatter_rows", "index_put", "scatter_elements"):
         keys = ("index",) if entry == "scatter_elements" else _UPDATES
         updates = tensors_in([call.arguments.get(key) for key in keys])[0]
-        yield entry, rows_of(updates if updates.dim() > 1 else updates.reshape(-1, 1), size)
+        work = rows_of(updates if updates.dim() > 1 else updates.reshape(-1, 1), size)
+        # Each index moves one whole slice, however many axes that has.
+        yield entry, work._replace(rows=len(updates)) if entry == "scatter_rows" else work
         if call.results:
             yield "copy", rows_of(out, 2 * out.nbytes)
     elif name in ("where", "masked_fill") and _masks_rows(call, out):
