@@ -139,15 +139,19 @@ class AscendMoERunner(MoERunner):
         if padded <= self._most_dispatched:
             return self._dispatch_and_combine(*inputs)[:own]
         if padded <= self._gathered_run:
-            return self._gather_and_scatter(*inputs)[:own]
+            return self._gather_and_scatter(self._run_local_experts, *inputs)[:own]
+        # Routed once, where they are, and not by every rank in every run.
+        routed = inputs[0], *self._route(*inputs)
         # Not evenly: the longest step, which the memory profile runs, must have the longest run.
-        runs = (part.split(self._gathered_run) for part in inputs)
-        return torch.cat(list(map(self._gather_and_scatter, *runs)))[:own]
+        runs = zip(*(part.split(self._gathered_run) for part in routed), strict=True)
+        return torch.cat([self._gather_and_scatter(self._run_routed, *run) for run in runs])[:own]
 
-    def _gather_and_scatter(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def _gather_and_scatter(
+        self, run_experts: Callable[..., torch.Tensor], *inputs: torch.Tensor
+    ) -> torch.Tensor:
         for group in self._token_holders:
             inputs = tuple(group.all_gather(part, dim=0) for part in inputs)
-        out = self._run_local_experts(*inputs)
+        out = run_experts(*inputs)
         for group in reversed(self._token_holders):
             out = group.reduce_scatter(out, dim=0)
         return out
@@ -156,7 +160,11 @@ class AscendMoERunner(MoERunner):
         return route(self.routed_experts, (logits or self.gate(tokens))[0])
 
     def _run_local_experts(self, tokens: torch.Tensor, *logits: torch.Tensor) -> torch.Tensor:
-        weights, ids = self._route(tokens, *logits)
+        return self._run_routed(tokens, *self._route(tokens, *logits))
+
+    def _run_routed(
+        self, tokens: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
         rows, row_of_choice, counts, row_scales = sort_by_expert(
             tokens,
             ids,
