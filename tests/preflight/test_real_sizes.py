@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from benchmarks.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_52
+from tests.demo_checkpoint import derived
 from tests.harness.layouts import serve
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED
@@ -143,6 +144,15 @@ def test_a_long_prefill_launches_only_what_it_needs():
 
 def test_a_long_prefill_launches_no_more_than_it_did():
     assert launches_in_a_long_prefill() <= 2650
+
+
+@pytest.mark.parametrize("family", ["deepseek-v3", "glm-4", "glm-4-lite"])
+def test_tokens_are_dispatched_only_where_no_two_ranks_share_them(family):
+    """Or the sum over TP would count the experts' output twice, which the judge hardly sees."""
+    layout = f"--enable-expert-parallel {ranks(2, 2)} --batch 2 --context 200".split()
+    report = preflight(derived(family, None), "A2", *mtp(1), *CHUNKED, *layout)
+    kinds = {each["kind"] for each in report["steps"][0]["collectives"]}
+    assert (report["problems"], "dispatch" in kinds) == ([], family == "deepseek-v3")
 
 
 def test_a_layout_that_does_not_fit_or_is_refused_is_a_problem():

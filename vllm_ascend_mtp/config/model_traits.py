@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 MTP_ARCHITECTURES = (
     "DeepSeekMTPModel",
@@ -24,3 +24,9 @@ def is_recurrent(model: ModelConfig) -> bool:
     """vLLM knows this only of the models that it has classes for."""
     kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
     return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
+
+
+def splits_tokens_for_experts(config: VllmConfig) -> bool:
+    """Whether each TP rank routes its own share. vLLM's GLM-4 models never do."""
+    is_glm_4 = config.model_config.hf_text_config.model_type.startswith("glm4_moe")
+    return config.parallel_config.use_sequence_parallel_moe and not is_glm_4

@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.kernel_check.plain import Matrix
 from vllm_ascend_mtp.layers.norm import AscendRMSNorm
@@ -35,7 +36,7 @@ class Bench:
         self.mlp_width = width // ranks
         self.expert_width = getattr(self.text, "moe_intermediate_size", None) or width
         shared = self.expert_width * (getattr(self.text, "n_shared_experts", None) or 0)
-        self.shared_width = shared // (1 if self.parallel.use_sequence_parallel_moe else ranks)
+        self.shared_width = shared // (1 if splits_tokens_for_experts(config) else ranks)
         self.generator = torch.Generator().manual_seed(0)
         self.moe: Any = None
         self.subject = "The device"

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 from vllm_ascend_mtp.config.forms import Form
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
@@ -75,7 +76,7 @@ def narrow_layer(bench: Bench) -> Any:
             scoring_func=getattr(text, "scoring_func", "sigmoid" if biased else "softmax"),
             e_score_correction_bias=bias if biased else None,
             routed_scaling_factor=getattr(text, "routed_scaling_factor", 1.0),
-            is_sequence_parallel=bench.parallel.use_sequence_parallel_moe,
+            is_sequence_parallel=splits_tokens_for_experts(bench.config),
             runner_cls=AscendMoERunner,
             prefix="layers.0.experts",
         )

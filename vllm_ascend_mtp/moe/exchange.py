@@ -11,6 +11,7 @@ import torch
 from vllm.distributed import get_ep_group
 from vllm.utils.math_utils import cdiv, round_up
 
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Dispatch:
         """None unless every rank has its own experts and its own tokens."""
         model, parallel = config.model_config, config.parallel_config
         ranks, shares = parallel.world_size_across_dp, parallel.tensor_parallel_size
-        tokens_differ = ranks > 1 and (shares == 1 or parallel.use_sequence_parallel_moe)
+        tokens_differ = ranks > 1 and (shares == 1 or splits_tokens_for_experts(config))
         if not (parallel.enable_expert_parallel and tokens_differ):
             return None
         sizes = model.get_num_experts(), model.get_num_experts_per_tok(), model.get_hidden_size()

@@ -58,7 +58,8 @@ class AscendMoERunner(MoERunner):
         self._gathered_run = max(_gathered_at_once(get_current_vllm_config()) // holders, 1)
         self._most_dispatched = 0
         dispatch = Dispatch.of(get_current_vllm_config(), torch_npu.npu.get_device_name())
-        if dispatch and Form.DISPATCH not in withdrawn:
+        # Ranks that shared a token would each get its whole result, which vLLM would then add up.
+        if dispatch and holders == dispatch.ranks and Form.DISPATCH not in withdrawn:
             self._prepare_dispatch(dispatch)
         self._settings = Settings.of(get_current_vllm_config())
         shared = self._shared_experts
