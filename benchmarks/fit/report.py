@@ -50,7 +50,7 @@ def classes(tables: Tables, errors: dict[tuple[ChipName, str], list[float]]) -> 
     families: dict[tuple[str, str], list[float]] = defaultdict(list)
     counts = Counter[tuple[str, str]]()
     for (chip, entry), rows in by_entry(tables.fitted).items():
-        family = chip, class_of(chip, entry).family
+        family: tuple[str, str] = chip, class_of(chip, entry).family
         families[family] += errors[chip, entry]
         counts[family] += len(rows)
     lines: list[list[object]] = []
