@@ -25,6 +25,7 @@ START_TIMEOUT_S = 420
 SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
 # The simulator reads its own variable on import, which a preloaded server is past.
 LATE = "LATE_SEED"
+READ_ON_IMPORT = re.compile("_SIM_(?!CHIP)|ASCEND_RT")
 ENVIRONMENT = {
     SIMULATE: "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -88,8 +89,8 @@ class Server:
             environment |= {"PYTHONPATH": paths, "PLANTED_FAULT": fault}
         environment |= env or {}
         self._log.touch()
-        # A real device does not survive a fork, and the simulator reads its settings on import.
-        fresh = python_path or any("_SIM_" in name or "ASCEND_RT" in name for name in env or ())
+        # A real device does not survive a fork.
+        fresh = python_path or any(map(READ_ON_IMPORT.search, env or ()))
         if observed and simulating() and not fresh:
             module, log = "vllm.entrypoints.cli.main", self._log
             self.process = Preloaded(module, arguments[1:], environment, cwd, log, log)

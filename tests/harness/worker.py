@@ -39,6 +39,9 @@ class ObservedWorker(AscendWorker):
     def pid(self):
         return os.getpid()
 
+    def chip(self):
+        return torch.npu.get_device_name()
+
     def physical_device(self):
         return int(os.environ["ASCEND_RT_VISIBLE_DEVICES"].split(",")[self.device.index])
 

@@ -14,6 +14,6 @@ def marked(name):
     return pytest.param(cell, id=name, marks=() if alone else pytest.mark.ranks)
 
 
-@pytest.mark.parametrize("cell", map(marked, IN_CI))
+@pytest.mark.parametrize("cell", [marked(cell) for cell in IN_CI])
 def test_the_text_and_the_drafts_are_right_and_decoding_stays_in_graphs(cell):
     check_and_note(cell)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from tests.demo_checkpoint import derived
-from tests.harness.server import Server, free_port
+from tests.harness.server import FORKED_ENGINE, Server, free_port
 from tests.harness.trial import check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from tests.matrix.trial import judge_of
 from tests.migration.commands import ENVIRONMENT, decode_server, one_node, prefill_server
@@ -16,10 +16,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 MODEL = "deepseek-v3", "W8A8"
 
 
-def start(command):
+def start(command, **env):
     longer = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}  # Than the demo model's.
     room = {"VLLM_ASCEND_MTP_SIM_MEMORY_MB": "4096"}  # For their HCCL_BUFFSIZE.
-    return Server(derived(*MODEL), *shlex.split(command), env=ENVIRONMENT | longer | room)
+    return Server(derived(*MODEL), *shlex.split(command), env=ENVIRONMENT | longer | room | env)
 
 
 def test_one_node():
@@ -33,7 +33,8 @@ def test_one_node():
 def test_a_prefill_and_a_decode_server():
     sizes = {"prefill": (1, 1), "decode": (1, 1)}
     prefill, decode = (
-        start(side(free_port(), **sizes)) for side in (prefill_server, decode_server)
+        start(side(free_port(), **sizes), **FORKED_ENGINE)
+        for side in (prefill_server, decode_server)
     )
     with together(prefill, decode), Routed(prefill, decode) as front:
         run_trial(front, judge_of(*MODEL), 1, mixed_jobs(1, ordinary=0)).check()

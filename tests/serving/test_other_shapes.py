@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.harness.layouts import DCP2, EP, EXACT, FEW_GRAPHS, PCP2, TP2
-from tests.harness.server import Server
+from tests.harness.server import Server, simulating
 from tests.harness.trial import CHUNKED
 from vllm_ascend_mtp.reference.judge import Judge
 
@@ -73,6 +73,8 @@ def test_logprobs_match(shape, flags, env, demo_model, tmp_path):
         return (found - expected[range(len(output)), output]).abs().median()
 
     with Server(tmp_path, *CHUNKED, *FEW_GRAPHS, *flags, env=env) as server:
+        if env is A3 and simulating():
+            assert set(server.rpc("chip")) == set(A3.values())
         for length in (1, 120, 300):
             prompt = [rng.randrange(384) for _ in range(length)]
             (choice,) = server.choices(prompt, 20, logprobs=0, temperature=1, seed=0)
