@@ -32,5 +32,4 @@ gc.disable()
 for name in MODULES:
     importlib.import_module(name)
 gc.freeze()  # Or each of vLLM's collections at start-up copies the inherited heap.
-gc.set_threshold(50_000)  # Tracing makes many objects and little garbage.
 gc.enable()
