@@ -153,7 +153,9 @@ class AscendRunner(GPUModelRunner):
             if self.speculator is not None:
                 self._hand_over_drafts(step, scheduled.num_spec_tokens_to_schedule)
             output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
-        self.ledger.close_step(step, waited_for_grammar=grammar_output is not None)
+        # No mask comes if the wait shows that the grammar's request has ended.
+        waited = grammar_output is not None or scheduled.has_structured_output_spec_decode
+        self.ledger.close_step(step, waited_for_grammar=waited)
         output.cudagraph_stats = self.ledger.export(step, scheduled.total_num_scheduled_tokens)
         return pending
 
