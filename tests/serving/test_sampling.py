@@ -228,6 +228,15 @@ def test_structured_output_follows_its_grammar_beside_free_requests(server, judg
     assert_each_is_nearly_best(judge, reference_logits(judge, free.result()), free.result())
 
 
+def test_every_step_of_a_grammar_counts_as_a_wait_even_after_its_end(server):
+    def steps_that_did_not_wait():
+        server.choices(PROMPT[:5], 40, ignore_eos=False, structured_outputs={"regex": "[0-9]{6}"})
+        (ledger,) = server.rpc("step_ledger")
+        return ledger["all_steps"] - ledger["grammar_waits"]
+
+    assert len({steps_that_did_not_wait() for _ in range(4)}) == 1
+
+
 BAD_REQUESTS = [
     {"prompt": [10**6]},
     {"prompt": [-1]},
