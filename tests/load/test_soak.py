@@ -67,6 +67,16 @@ def hang_up(front, prompt, rng):
         assert patience < 1
 
 
+def overfill(front):
+    """Behind a slow prefill server, short requests may end before they crowd the cache.
+
+    These take one step to arrive and dozens to decode, and together need 2.4 times the cache.
+    """
+    jobs = [(prompt_ids(8, number % 4), 176) for number in range(16)]
+    samples = front.generate_all(jobs, clients=len(jobs))
+    return {(tuple(prompt), tuple(output)) for prompt, output in samples}
+
+
 def memory(servers):
     check_no_block_is_held(*servers)
     host = sum(process.memory_info().rss for each in servers for process in each.processes())
@@ -74,7 +84,8 @@ def memory(servers):
 
 
 def soak(front, servers, judge):
-    kinds, samples, usage = Counter(), set(), []
+    kinds, samples, usage = Counter(), overfill(front), []
+    assert servers[-1].metric("num_preemptions_total") > 0
     with ThreadPoolExecutor(CLIENTS) as pool, tqdm(total=REQUESTS, mininterval=10) as progress:
         for first in range(ROUNDS):
             for kind, sample in pool.map(lambda n: send(front, n), range(first, REQUESTS, ROUNDS)):
@@ -85,7 +96,7 @@ def soak(front, servers, judge):
     preemptions = servers[-1].metric("num_preemptions_total")
     print(dict(kinds), f"{preemptions:.0f} preemptions; host and device MiB after each fifth:")
     print([(round(host / MEGABYTE), round(device / MEGABYTE, 2)) for host, device in usage])
-    assert (kinds.total(), len(kinds), preemptions > 0) == (REQUESTS, 4, True)
+    assert (kinds.total(), len(kinds)) == (REQUESTS, 4)
     assert judge.verdict(samples - {None}).within_margin == 1
     check_decoding_stays_in_graphs(servers[-1])
     (warm_host, warm_device), (host, device) = usage[1], usage[-1]
