@@ -153,9 +153,8 @@ class AscendRunner(GPUModelRunner):
             if self.speculator is not None:
                 self._hand_over_drafts(step, scheduled.num_spec_tokens_to_schedule)
             output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
-        # No mask comes if the wait shows that the grammar's request has ended.
-        waited = grammar_output is not None or scheduled.has_structured_output_spec_decode
-        self.ledger.close_step(step, waited_for_grammar=waited)
+        # Not by the mask, as none comes if the wait shows that the grammar's request has ended.
+        self.ledger.close_step(step, waited_for_grammar=step.batch.has_structured_output_reqs)
         output.cudagraph_stats = self.ledger.export(step, scheduled.total_num_scheduled_tokens)
         return pending
 
