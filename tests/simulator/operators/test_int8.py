@@ -21,6 +21,7 @@ from vllm_ascend_mtp.simulator.operators.formats import ND, NZ, require_nz
 from vllm_ascend_mtp.simulator.rules import ContractError
 
 FP16, FP32, INT8 = torch.float16, torch.float32, torch.int8
+NORM = "npu_add_rms_norm_dynamic_quant"
 
 
 def int8(*shape):
@@ -41,6 +42,7 @@ LEGAL = {
         "div_mode": False,
     },
     "npu_dynamic_quant": {"input": zeros(2, 8)},
+    NORM: {"x1": zeros(2, 8), "x2": zeros(2, 8), "gamma": zeros(8), "output_mask": [True, False]},
     "npu_quant_matmul": {
         "x1": int8(2, 8),
         "x2": int8(8, 4),
@@ -113,6 +115,16 @@ def test_dynamic_quantization_scales_each_row():
     assert row_scales[4].isnan()
 
 
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_sum_is_normed_and_quantized_without_being_rounded(biased):
+    x1, x2, gamma, beta = rand(5, 64), rand(5, 64), rand(64), rand(64) if biased else None
+    rows, _, residual, row_scales, _ = run(NORM, x1=x1, x2=x2, gamma=gamma, beta=beta, epsilon=0.1)
+    total = x1.double() + x2
+    normed = F.rms_norm(total, (64,), gamma.double(), 0.1)
+    assert_within_half_a_step(rows, row_scales, normed + beta if biased else normed)
+    assert torch.equal(residual, x1 + x2)
+
+
 def test_int8_product_is_exact_beyond_the_integers_of_fp32():
     x, weight = int8(3, 7168).clamp(min=100), int8(7168, 4).clamp(min=100)
     bias = int32([1, -2, 3, 0])
@@ -175,6 +187,9 @@ def test_routing_quantizes_the_rows_that_it_sorts():
         ("npu_quantize", {"zero_points": zeros(1)}, "zero_points must have shape [8]"),
         ("npu_dynamic_quant", {"input": zeros(8)}, "the rank of input"),
         ("npu_dynamic_quant", {"input": scales(2, 8)}, "input must have dtype"),
+        (NORM, {"epsilon": 0.0}, "epsilon must be positive"),
+        (NORM, {"gamma": scales(8)}, "gamma must have dtype torch.bfloat16"),
+        (NORM, {"x1": zeros(8), "x2": zeros(8)}, "the rank of x1"),
         ("npu_quant_matmul", {"output_dtype": None}, "output_dtype=None"),
         ("npu_quant_matmul", {"x2": int8(8, 65536)}, "N must be in 1..65535"),
         ("npu_quant_matmul", {"x1": int8(0, 8)}, "must not be empty"),

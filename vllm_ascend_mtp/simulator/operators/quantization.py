@@ -1,4 +1,4 @@
-"""Activations to int8: by a fixed scale, by each row's own, and after SwiGLU."""
+"""Activations to int8: by a fixed scale, by each row's own, and after a norm or SwiGLU."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from vllm_ascend_mtp.simulator.operators.contract import (
     undefined,
 )
 from vllm_ascend_mtp.simulator.operators.formats import require_nd
+from vllm_ascend_mtp.simulator.operators.norms import normalize
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 INT8 = (torch.int8,)
@@ -84,6 +85,43 @@ def dynamic_quant(check: Contract, input: Tensor, dst_type: int | None) -> tuple
         scales = input.new_empty(input.shape[:-1], dtype=torch.float32)
         return input.new_empty(input.shape, dtype=torch.int8), scales
     return quantize_rows(input)
+
+
+@operator(
+    "npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *,"
+    " Tensor? smooth_scale1=None, Tensor? smooth_scale2=None, Tensor? beta=None,"
+    " float epsilon=1e-06, bool[2]? output_mask=None, int? y_dtype=None)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    source="ops-nn, add_rms_norm_dynamic_quant_tiling.cpp, and its op-plugin page",
+)
+def add_rms_norm_dynamic_quant(
+    check: Contract,
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None,
+    epsilon: float,
+    output_mask: list[bool] | None,
+) -> tuple[Tensor, ...]:
+    """The second result and its scales are absent. Their shape differs by graph mode."""
+    check.simulated("output_mask", output_mask, (None, [True, False]))
+    check.tensor("x1", x1, HALF, nonempty=True)
+    check.between("the rank of x1", x1.dim(), 2, 8)
+    check.tensor("x2", x2, (x1.dtype,), x1.shape)
+    check.tensor("gamma", gamma, (x1.dtype,), x1.shape[-1:])
+    if beta is not None:
+        check.tensor("beta", beta, (x1.dtype,), gamma.shape)
+    check.require(epsilon > 0, "epsilon must be positive, got {}", epsilon)
+    residual = x1.new_empty(x1.shape)
+    if check.shapes_only:
+        rows = x1.new_empty(x1.shape, dtype=torch.int8)
+        scales = x1.new_empty(x1.shape[:-1], dtype=torch.float32)
+    else:  # Neither the sum nor its norm is rounded on the way.
+        total = x1.float() + x2
+        normed = normalize(total, gamma, epsilon)[0]
+        rows, scales = quantize_rows(normed if beta is None else normed.add_(beta))
+        residual.copy_(total)
+    return rows, rows.new_empty(0), residual, scales, scales.new_empty(0)
 
 
 @operator(

@@ -15,7 +15,7 @@ from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, Weights, half
 
 _TOKENS, _EXPERTS, _WIDTH = 8, 4, 256
-_STEP, _OFFSET = 1 / 32, 3
+_STEP, _OFFSET, _EPSILON = 1 / 32, 3, 1e-6
 _USE_ND = """Try --additional-config '{"weight_nz_mode": 0}', or upgrade CANN."""
 
 Pair = tuple[Tensor, Tensor]
@@ -66,6 +66,21 @@ def _swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def _norm_to_int8(x: Tensor, residual: Tensor, gain: Tensor) -> Outputs:
+    rows, _, total, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+        x, residual, gain, epsilon=_EPSILON, output_mask=[True, False]
+    )
+    return (rows * scales[:, None]).to(x.dtype), total
+
+
+def _norm(x: Tensor, residual: Tensor, gain: Tensor) -> Outputs:
+    return F.rms_norm(x + residual, gain.shape, gain, _EPSILON), x + residual
+
+
+def _norm_inputs(_: int) -> Inputs:
+    return {"x": half(_TOKENS, _WIDTH), "residual": half(_TOKENS, _WIDTH), "gain": half(_WIDTH)}
+
+
 def _experts(bits: int) -> Case:
     def prepare(*tensors: Tensor) -> Experts:
         up, up_scale, down, down_scale = (Parameter(t, requires_grad=False) for t in tensors)
@@ -108,6 +123,7 @@ CASES = [
     _linear("dynamic", _dynamic, lambda out: out),
     _linear("static", _static, lambda out: out),
     _linear("with SwiGLU", _fused_swiglu, _swiglu),
+    Case("RMS norm of a sum, to int8", _norm_inputs, _norm_to_int8, _norm, rounds_to_int8=True),
     _experts(8),
     _experts(4),
 ]
