@@ -6,7 +6,6 @@ from typing import Any
 import torch_npu
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
-from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 from vllm.multimodal import media, parse
 from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
@@ -17,6 +16,7 @@ from vllm_ascend_mtp.compat.sampler import StepSampler
 from vllm_ascend_mtp.compat.staged_writes import apply_write
 from vllm_ascend_mtp.config.migration import migrate_speculation
 from vllm_ascend_mtp.config.refusals import refuse_missing_mtp_layer
+from vllm_ascend_mtp.layers.decoder import AscendDecoderLayer
 from vllm_ascend_mtp.vision.depth import convert_at_any_depth
 
 REBINDINGS: dict[str, object] = {
@@ -32,8 +32,9 @@ REBINDINGS: dict[str, object] = {
     "vllm.v1.worker.gpu.buffer_utils.StagedWriteTensor.apply_write": apply_write,
     # The pipeline samples, and vLLM's sampler would upload what nobody reads.
     "vllm.v1.worker.gpu.model_runner.Sampler": StepSampler,
-    # vLLM hides this from Dynamo in an operator, which torchair cannot convert.
-    "vllm.model_executor.models.deepseek_v2.sequence_parallel_chunk": sequence_parallel_chunk_impl,
+    # Its own form pads in every layer, by an operator that torchair cannot convert.
+    "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": AscendDecoderLayer,
+    "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": AscendDecoderLayer,
     # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.
     "vllm.model_executor.models.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward": (
         Glm4MoeMultiTokenPredictorLayer.forward
