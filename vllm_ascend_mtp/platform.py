@@ -11,6 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import migration, refusals, variables
+from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.profiler import check_profiler
 from vllm_ascend_mtp.config.settings import Settings
@@ -164,6 +165,7 @@ class AscendPlatform(Platform):
         refusals.check(vllm_config)
         check_profiler(vllm_config.profiler_config)
         Settings.of(vllm_config)
+        configure_micro_batches(vllm_config)
 
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE

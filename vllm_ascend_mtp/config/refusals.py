@@ -101,7 +101,6 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
         (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),
         (model.use_fp64_gumbel, "float64 sampling", "--use-fp64-gumbel"),
-        (parallel.use_ubatching, "micro-batching", "--enable-dbo and --ubatch-size"),
         (parallel.enable_elastic_ep, "elastic expert parallelism", "--enable-elastic-ep"),
         (parallel.enable_fault_tolerance, "fault tolerance", "--enable-fault-tolerance"),
         (parallel.dcp_q_replicate, "replicating queries under DCP", "--dcp-q-replicate"),

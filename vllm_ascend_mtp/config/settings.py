@@ -107,6 +107,8 @@ class Settings:
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
     graph_prefill_tokens: int = 256
     """How many prompt tokens the largest graph takes beside a full batch."""
+    micro_batch_tokens: int = 0
+    """From this many tokens on, a decode step runs in halves. `--enable-dbo` sets it."""
 
     def __post_init__(self) -> None:
         _check_switches(self, _FLAG)
@@ -114,11 +116,9 @@ class Settings:
             raise ValueError(
                 f'{_FLAG}: "weight_nz_mode" is {self.weight_nz_mode!r}. Use 0, 1 or 2.'
             )
-        if type(self.graph_prefill_tokens) is not int or self.graph_prefill_tokens < 0:
-            raise ValueError(
-                f'{_FLAG}: "graph_prefill_tokens" is {self.graph_prefill_tokens!r}. '
-                "Use a whole number, 0 or more."
-            )
+        for name in ("graph_prefill_tokens", "micro_batch_tokens"):
+            if type(count := getattr(self, name)) is not int or count < 0:
+                raise ValueError(f'{_FLAG}: "{name}" is {count!r}. Use a whole number, 0 or more.')
         if self.lengths not in get_args(Lengths):
             raise ValueError(f'{_FLAG}: "lengths" is {self.lengths!r}. Use "bounded" or "exact".')
 

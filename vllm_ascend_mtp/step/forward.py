@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pcp_group
-from vllm.forward_context import DPMetadata, create_forward_context, override_forward_context
+from vllm.forward_context import (
+    DPMetadata,
+    ForwardContext,
+    create_forward_context,
+    override_forward_context,
+)
 
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
 from vllm_ascend_mtp.compat.zeroer import BlockZeroer
 from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.layers.decoder import States
 from vllm_ascend_mtp.step.buffers import RowInputs
+from vllm_ascend_mtp.step.halves import Half, plan_of, run_halves
 
 
 class PagedCache(NamedTuple):
@@ -59,11 +66,35 @@ class Forward(NamedTuple):
         **inputs: torch.Tensor,
     ) -> Any:
         """Without `across_dp`, every DP rank has as many tokens as this one."""
-        config = self.config
-        plans = plan and dict.fromkeys(config.compilation_config.static_forward_context, plan)
-        positions = positions.flatten().clamp(max=config.model_config.max_model_len - 1).long()
-        with override_forward_context(create_forward_context(plans, config, across_dp)):
+        positions = self._within_rope(positions).flatten()
+        with override_forward_context(self._context(plan, across_dp)):
             return model(input_ids=input_ids.flatten(), positions=positions, **inputs)
+
+    def in_halves(
+        self, model: Any, plan: AttentionPlan, input_ids: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        """The target on `[rows, width]` tokens, as two micro-batches."""
+        (count, width), positions = positions.shape, self._within_rope(positions)
+        with override_forward_context(self._context(plan)):
+            embeddings = model.embed_input_ids(input_ids.flatten()).unflatten(0, (count, width))
+        halves = [
+            Half(
+                self._context(plan_of(rows, plan, width)),
+                positions[rows].flatten(),
+                States(embeddings[rows].flatten(0, 1)),
+            )
+            for rows in (slice(0, count // 2), slice(count // 2, count))
+        ]
+        return run_halves(model.model, halves)
+
+    def _within_rope(self, positions: torch.Tensor) -> torch.Tensor:
+        return positions.clamp(max=self.config.model_config.max_model_len - 1).long()
+
+    def _context(
+        self, plan: AttentionPlan | None, across_dp: DPMetadata | None = None
+    ) -> ForwardContext:
+        plans = plan and dict.fromkeys(self.config.compilation_config.static_forward_context, plan)
+        return create_forward_context(plans, self.config, across_dp)
 
 
 def as_on_first_pcp_rank(tokens: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,95 @@
+"""A decode step as two micro-batches, so that one's experts run beside the other's attention.
+
+Attention stays on the step's stream. All else, and so every collective, takes one other stream, in
+the same order on every rank. The rows must hold no prompt, whose tokens would attend across halves.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from vllm.forward_context import ForwardContext, override_forward_context
+
+from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.layers.decoder import States, gathered
+
+
+class _SomeLengths(HostLengths):
+    def __init__(self, whole: HostLengths, rows: slice) -> None:
+        self._whole, self._rows = whole, rows
+
+    @property
+    def values(self) -> list[int]:  # type: ignore[override]
+        return self._whole.values[self._rows]
+
+
+def plan_of(rows: slice, whole: AttentionPlan, width: int) -> AttentionPlan:
+    plan = AttentionPlan(whole.slot_mapping[rows.start * width : rows.stop * width])
+    if (paged := whole.paged) is not None:
+        assert isinstance(paged.lengths, HostLengths)
+        plan.paged = replace(
+            paged,
+            block_table=paged.block_table[rows],
+            lengths=_SomeLengths(paged.lengths, rows),
+            mask=None if paged.mask is None else paged.mask[rows],
+        )
+    if (sparse := whole.sparse) is not None:
+        plan.sparse = replace(
+            sparse,
+            num_tokens=len(plan.slot_mapping),
+            block_table=sparse.block_table[rows],
+            query_ends=sparse.query_ends[: rows.stop - rows.start],
+            lengths=sparse.lengths[rows],
+        )
+    return plan
+
+
+@dataclass
+class Half:
+    """A stream reuses freed memory at once, so a half keeps what the other stream may yet read."""
+
+    context: ForwardContext
+    positions: Tensor
+    states: States
+    attended: States | None = None
+    ready: torch_npu.npu.Event | None = None
+
+
+def run_halves(model: Any, halves: list[Half]) -> Tensor:
+    """The final states, from halves that begin with their embeddings."""
+    main, aside = torch_npu.npu.current_stream(), _experts_stream()
+    for half in halves:
+        half.states = model.layers[0].before_attention(half.states, len(half.positions))
+    for layer, following in pairwise([*model.layers, None]):
+        for half in halves:
+            with override_forward_context(half.context):
+                if half.ready is not None:
+                    main.wait_event(half.ready)
+                half.attended = layer.attend(half.states, half.positions)
+                aside.wait_stream(main)
+                with torch_npu.npu.stream(aside):
+                    states, tokens = layer.after_attention(half.attended), len(half.positions)
+                    if following is None:
+                        half.states = _final(model.norm, states, tokens)
+                    else:
+                        half.states = following.before_attention(states, tokens)
+                half.ready = aside.record_event()
+    main.wait_stream(aside)
+    return torch.cat([half.states.hidden for half in halves])
+
+
+def _final(norm: torch.nn.Module, states: States, tokens: int) -> States:
+    normed = norm(states.hidden, states.residual)[0]
+    return States(gathered(normed, tokens) if states.is_scattered else normed)
+
+
+@cache
+def _experts_stream() -> torch_npu.npu.Stream:
+    return torch_npu.npu.Stream()
