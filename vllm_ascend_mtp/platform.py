@@ -164,8 +164,8 @@ class AscendPlatform(Platform):
         migration.migrate_config(vllm_config)
         refusals.check(vllm_config)
         check_profiler(vllm_config.profiler_config)
-        Settings.of(vllm_config)
         configure_micro_batches(vllm_config)
+        Settings.of(vllm_config).finegrained_tp_config.check(vllm_config)
 
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE

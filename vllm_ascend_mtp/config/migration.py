@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from vllm.logger import init_logger, suppress_logging
 
+from vllm_ascend_mtp.config import sharding
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -74,8 +75,12 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "enable_sparse_li_c8": ignored("The indexer's cache stays in bf16, at twice the memory"),
         "enable_sparse_sfa_c8": ignored("The latent cache stays in bf16, at twice the memory"),
         "eplb_config": ignored("Experts stay where they were loaded, and none is redundant"),
-        "finegrained_tp_config": ignored(
-            "Only --tensor-parallel-size shards these layers, so each DP rank holds a whole copy"
+        "finegrained_tp_config": honoured(
+            "Shards lm_head, the embedding, o_proj or the dense MLP across DP ranks. "
+            "With TP above 1 or without DP it is ignored, and the log says so"
+        ),
+        **dict.fromkeys(
+            sharding.ONCE_AT_TOP_LEVEL, honoured("As the same key in finegrained_tp_config")
         ),
         "multistream_overlap_shared_expert": honoured(
             "Runs the shared expert on a second stream in ACL graphs. On by default"
@@ -156,11 +161,15 @@ def _sift(place: Place, given: Mapping[str, Any]) -> dict[str, Any]:
             if rule and rule.hint and value:
                 logger.warning("Honouring %s in %s. %s.", name, place.value, rule.hint)
         elif rule.outcome == "ignored":
-            logger.warning("Ignoring %s in %s. %s.", name, place.value, rule.note)
-            ignored_so_far[place, name] = rule.note
+            _ignore(place, name, rule.note)
         else:
             refuse(f"{name} in {place.value} is not supported", rule.note)
     return kept
+
+
+def _ignore(place: Place, name: str, reason: str) -> None:
+    logger.warning("Ignoring %s in %s. %s.", name, place.value, reason)
+    ignored_so_far[place, name] = reason
 
 
 def migrate_environment() -> None:
@@ -205,6 +214,10 @@ def _migrate_additional(config: VllmConfig) -> None:
         config.additional_config = kept = _sift(Place.ADDITIONAL, config.additional_config)
         if isinstance(torchair := kept.get(Place.TORCHAIR.value), dict):
             kept[Place.TORCHAIR.value] = _sift(Place.TORCHAIR, torchair)
+        sharding.nest_older_spellings(kept)
+        if sharding.KEY in kept and (reason := sharding.why_without_effect(config.parallel_config)):
+            del kept[sharding.KEY]
+            _ignore(Place.ADDITIONAL, sharding.KEY, reason)
 
 
 def _migrate_transfer(config: VllmConfig) -> None:

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from vllm_ascend_mtp.config import sharding
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.migration import TABLE, Place
+from vllm_ascend_mtp.config.sharding import ShardSizes
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -100,6 +102,7 @@ class Settings:
     """What attention learns from the host: a bound beside a mask, or lengths read back."""
     torchair_graph_config: TorchairSettings = TorchairSettings()
     forking: ForkSettings = ForkSettings()
+    finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
     multistream_overlap_shared_expert: bool = True
@@ -137,6 +140,9 @@ class Settings:
                 "forbids them. Remove one of the two."
             )
         forking = ForkSettings.of(given.get("forking", {}))
+        sizes, example = given.get(sharding.KEY, {}), '{"lmhead_tensor_parallel_size": 8}'
+        sizes = _known(ShardSizes, sizes, sharding.WHERE, example)
+        given = given | {sharding.KEY: ShardSizes(**sizes)}
         if (transfer := config.kv_transfer_config) is not None and not transfer.is_kv_producer:
             # A decode server gets no prompts, and each token of a graph costs dispatch buffer.
             given = {"graph_prefill_tokens": 0} | given
