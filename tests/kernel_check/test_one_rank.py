@@ -49,7 +49,6 @@ OUTCOMES = [
     (ATTENTION, "sparse DCP", "Masked attention"),
     ("npu_gather_pa_kv_cache", "mla", "Attention to gathered context"),
     ("npu_attention_update", "mla", "The merge of partial attention"),
-    ("npu_rotary_mul", "sparse", "The indexer's rope"),
     ("npu_scatter_nd_update_", "sparse", "The indexer's cache write"),
     ("npu_lightning_indexer", "sparse", "The indexer"),
     ("npu_sparse_flash_attention", "sparse", "Sparse attention"),
