@@ -42,7 +42,8 @@ class Call:
     def touch_entries(self, names: tuple[str, ...], entries: float) -> None:
         """Of `[blocks, block size, ...]` caches."""
         for name in self.bytes.keys() & names:
-            self.bytes[name] = entries * self[name][0, 0].nbytes
+            if self[name].numel():
+                self.bytes[name] = entries * self[name][0, 0].nbytes
 
 
 def describe(operator: str, overload: str, values: list[Any], results: list[Any]) -> Call:

@@ -20,6 +20,7 @@ from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_
 
 LATENT_DIM = 512
 NO_SLOT = -1
+STRIP_BYTES = 32
 
 _SCATTER_TILING = (
     "CANN ops-transformer, attention/scatter_pa_kv_cache/op_host/scatter_pa_kv_cache_tiling.cpp"
@@ -35,6 +36,15 @@ _LATENT_WRITE_OPTIONS = (
 )
 
 
+def by_strips(cache: Tensor) -> Tensor:
+    """A `[blocks, size, 1, D]` cache in the PA_NZ order, as `[blocks, size, strips, 32 bytes]`.
+
+    Each block holds the first 32 bytes of all its tokens, then their next 32, and so on.
+    """
+    blocks, block_size = cache.shape[:2]
+    return cache.view(blocks, -1, block_size, STRIP_BYTES // cache.element_size()).transpose(1, 2)
+
+
 def write_slots(check: Contract, name: str, slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
     """For each (cache, rows), store row i in the flat slot `slots[i]`."""
     blocks, block_size = writes[0][0].shape[:2]
@@ -46,10 +56,10 @@ def write_slots(check: Contract, name: str, slots: Tensor, *writes: tuple[Tensor
         raise check.error(f"{name} must not repeat a slot, got {repeated} more than once")
     kept = None if len(written) == len(values) else (slots != NO_SLOT).nonzero().view(-1)
     targets = (slots if kept is None else slots.index_select(0, kept)).long()
+    places = targets // block_size, targets % block_size
     for cache, rows in writes:
-        flat = cache.flatten(0, 1)
-        rows = rows.view(len(values), *flat.shape[1:])
-        flat.index_put_((targets,), rows if kept is None else rows.index_select(0, kept))
+        rows = rows.view(len(values), *cache.shape[2:])
+        cache.index_put_(places, rows if kept is None else rows.index_select(0, kept))
 
 
 def blocks_in_use(

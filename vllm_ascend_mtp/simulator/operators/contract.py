@@ -11,6 +11,8 @@ from vllm_ascend_mtp.simulator.rules import ContractError, report
 HALF = (torch.bfloat16, torch.float16)
 FLOAT = (*HALF, torch.float32)
 FP32 = (torch.float32,)
+FP16 = (torch.float16,)
+INT8 = (torch.int8,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
 

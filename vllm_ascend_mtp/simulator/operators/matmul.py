@@ -9,13 +9,14 @@ from vllm_ascend_mtp.simulator.operators.contract import (
     FLOAT,
     FP32,
     HALF,
+    INT8,
     INT32,
     INT64,
     Contract,
     undefined,
 )
 from vllm_ascend_mtp.simulator.operators.formats import allow_nz, is_nz, require_nd
-from vllm_ascend_mtp.simulator.operators.quantization import INT8, SCALAR_TYPES
+from vllm_ascend_mtp.simulator.operators.quantization import SCALAR_TYPES
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 _MAX_AXIS = 65535

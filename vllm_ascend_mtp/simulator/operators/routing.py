@@ -6,12 +6,13 @@ from torch import Tensor
 from vllm_ascend_mtp.simulator.operators.contract import (
     FLOAT,
     FP32,
+    INT8,
     INT32,
     Contract,
     align,
     undefined,
 )
-from vllm_ascend_mtp.simulator.operators.quantization import INT8, quantize_rows
+from vllm_ascend_mtp.simulator.operators.quantization import quantize_rows
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 NO_ROW = -1

@@ -1,0 +1,23 @@
+"""A sparse layer's int8 cache row: the latent's levels, the rope, and a scale for each tile."""
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
+from vllm_ascend_mtp.simulator.operators.quantization import TILE, quantize_tiles
+from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM
+
+_PARTS = (LATENT_DIM, 2 * ROPE_DIM, 4 * LATENT_DIM // TILE)
+PACKED_BYTES = sum(_PARTS)
+
+
+def pack(latents: Tensor, ropes: Tensor, clip: Tensor) -> Tensor:
+    levels, scales = quantize_tiles(latents, clip)
+    return torch.cat([levels, ropes.contiguous().view(torch.int8), scales.view(torch.int8)], -1)
+
+
+def unpack(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The kernel rounds each latent to the query's dtype before it multiplies."""
+    levels, ropes, scales = rows.split_with_sizes(_PARTS, -1)
+    latents = levels.unflatten(-1, (-1, TILE)) * scales.view(torch.float32).unsqueeze(-1)
+    return latents.flatten(-2).to(dtype), ropes.view(dtype)
