@@ -16,7 +16,11 @@ def test_latents_expand_to_keys_and_values_that_need_no_copy(nope, value):
     weight = (torch.randn(HEADS * (nope + value), LATENT) / LATENT**0.5).bfloat16()
     up = SimpleNamespace(weight=weight.to("npu"))
     layer = SimpleNamespace(
-        parts=SimpleNamespace(kv_b_proj=up), num_heads=HEADS, nope_width=nope, _may_fuse=False
+        parts=SimpleNamespace(kv_b_proj=up),
+        num_heads=HEADS,
+        nope_width=nope,
+        _may_fuse=False,
+        _sparse=None,
     )
     AscendLatentAttention.process_weights_after_loading(layer)
     latent, rope = (torch.randn(TOKENS, 1, width).bfloat16() for width in (LATENT, ROPE))

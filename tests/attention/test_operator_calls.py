@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 from vllm_ascend_mtp.attention import gqa
 from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.attention.fused import Keys, Queries
+from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PrefillMetadata
 from vllm_ascend_mtp.attention.prefill import attend_prefill
@@ -53,7 +54,7 @@ def test_the_prolog_takes_the_caches_as_bound_and_writes_no_padding(monkeypatch)
         kv_a_layernorm=SimpleNamespace(weight=rand(512), variance_epsilon=1e-6),
     )
     slots, cache = torch.tensor([-1, 21, -1]).to("npu"), [layer.entries for layer in layers]
-    Prolog(parts)(rand(3, 1024), rand(1, 128, 512), [rand(3, 64)] * 2, slots, cache, False)
+    Prolog(parts)(Rows(rand(3, 1024)), rand(1, 128, 512), [rand(3, 64)] * 2, slots, cache, False)
     for layer in layers:
         assert layer.kv_cache.cpu().ne(0).any(-1).nonzero().tolist() == [[1, 0, 5]]
 

@@ -2,76 +2,149 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import torch_npu
+from torch import Tensor
 
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
+from vllm_ascend_mtp.quantization.linear import DynamicLinear, multiply_int8
 
 NO_ENTRY = -1
+# The rope's kernel takes up to 38 rows of 64 channels at a time (interleave_rope_tiling.cpp).
+_HEADS_TURNED_AT_ONCE = 16
+
+
+class Rows(NamedTuple):
+    """Float vectors, or int8 ones with a scale for each."""
+
+    values: Tensor
+    scales: Tensor | None = None
 
 
 class IndexQueries(NamedTuple):
-    """An entry scores the sum over heads of `weight * relu(query . key)`."""
+    """An entry scores the sum over heads of `weight * relu(query . key)`.
 
-    query: torch.Tensor
-    weights: torch.Tensor
+    Only a token's ranking counts, so any factor that is common to its heads is left out.
+    """
+
+    query: Tensor
+    weights: Tensor
+
+
+class Angles(NamedTuple):
+    """Cosines and sines for whole heads. Their second halves, which have no rope, turn by zero."""
+
+    of_keys: list[Tensor]
+    of_queries: list[Tensor]
+
+    @classmethod
+    def of(cls, cos: Tensor, sin: Tensor, heads: int) -> Angles:
+        pairs = (cos, torch.ones_like(cos)), (sin, torch.zeros_like(sin))
+        one_head = [torch.cat(pair, dim=2) for pair in pairs]
+        at_once = math.gcd(heads, _HEADS_TURNED_AT_ONCE)
+        return cls(one_head, [part.repeat(1, 1, at_once, 1) for part in one_head])
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`[tokens, heads * width]` in the order of `pairing`, to the order of the cache."""
+    return torch_npu.npu_interleave_rope(heads.view(len(heads), -1, *cos.shape[2:]), cos, sin)
+
+
+def pairing(width: int, interleaved: bool) -> Tensor:
+    """The order of a head's channels in which one call of the rope serves all of them.
+
+    That operator parts neighbours, so channels that lie half a rope apart are made neighbours.
+    """
+    order = torch.arange(width, device="cpu").view(2, 2, -1).mT.reshape(2, -1)
+    if interleaved:
+        order[0] = order[0].sort().values
+    return order.flatten()
 
 
 class Indexer:
-    """Runs the weights of vLLM's indexer, whose own cache and kernels are FP8."""
+    """Keeps the keys and ranks them. vLLM's own cache and kernels are FP8."""
 
-    def __init__(self, stock: Any, rope: Any) -> None:
-        del stock.indexer_op
-        self.cache = stock.k_cache = CacheLayer(stock.k_cache.prefix, stock.head_dim)
-        self.top_k = stock.topk_tokens
-        self._stock = stock
-        self._interleaved = not rope.is_neox_style
+    def __init__(self, name: str, width: int, top_k: int) -> None:
+        self.cache = CacheLayer(name, width)
+        self.top_k = top_k
 
-    def project(
-        self, hidden_states: torch.Tensor, query_latent: torch.Tensor, cos_sin: list[torch.Tensor]
-    ) -> tuple[IndexQueries, torch.Tensor]:
-        """The tokens' queries, and their keys. vLLM's constant scales would change no ranking."""
-        stock, width = self._stock, self.cache.width
-        both = stock.wk_weights_proj(hidden_states)[0]
-        key = self._rotate(stock.k_norm(both[:, :width])[:, None], *cos_sin)
-        query = self._rotate(stock.wq_b(query_latent)[0].unflatten(1, (-1, width)), *cos_sin)
-        return IndexQueries(query, both[:, width:].contiguous()), key
-
-    def remember(self, keys: torch.Tensor, slots: torch.Tensor) -> None:
-        # This operator cannot skip a token. Slot 0 is in the block that vLLM gives to no request.
-        slots, block_size = slots[: len(keys)].clamp(min=0), self.cache.entries.shape[1]
-        places = torch.stack([slots // block_size, slots % block_size], dim=1)
-        torch_npu.npu_scatter_nd_update_(self.cache.entries, places, keys[: len(slots)])
+    def remember(self, keys: Tensor, places: Tensor) -> None:
+        torch_npu.npu_scatter_nd_update_(self.cache.entries, places, keys)
 
     def best(
-        self,
-        queries: IndexQueries,
-        block_table: torch.Tensor,
-        query_ends: torch.Tensor,
-        lengths: torch.Tensor,
-    ) -> torch.Tensor:
+        self, queries: IndexQueries, block_table: Tensor, query_ends: Tensor, lengths: Tensor
+    ) -> Tensor:
         """`[tokens, 1, top k]`, best first. The tail may name entries that a query cannot see."""
         return torch_npu.npu_lightning_indexer(
             queries.query,
             self.cache.entries,
             queries.weights,
-            actual_seq_lengths_query=query_ends,
-            actual_seq_lengths_key=lengths,
-            block_table=block_table,
-            layout_query="TND",
-            layout_key="PA_BSND",
-            sparse_count=self.top_k,
+            **self._paging(block_table, query_ends, lengths),
         )[0]
 
-    def _rotate(self, heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        """Here the rope's channels come first."""
-        width = cos.shape[-1]
-        turning = heads[..., :width].contiguous()
-        if self._interleaved:
-            turned = torch_npu.npu_interleave_rope(turning[:, :, None], cos, sin)[:, :, 0]
+    def keys_at(self, slots: Tensor) -> Tensor:
+        """`[tokens, top k, width]`, to be multiplied by queries as `best` takes them."""
+        return self.cache.at(slots)[:, :, 0]
+
+    def _paging(self, block_table: Tensor, query_ends: Tensor, lengths: Tensor) -> dict[str, Any]:
+        return {
+            "actual_seq_lengths_query": query_ends,
+            "actual_seq_lengths_key": lengths,
+            "block_table": block_table,
+            "layout_query": "TND",
+            "layout_key": "PA_BSND",
+            "sparse_count": self.top_k,
+        }
+
+
+class Projections:
+    """Makes keys and queries with the weights of vLLM's indexer."""
+
+    def __init__(self, stock: Any, rope: Any) -> None:
+        self._stock = stock
+        self._width = stock.head_dim
+        self._order = pairing(stock.head_dim, interleaved=not rope.is_neox_style)
+        for part in stock.wq_b.parameters():
+            if getattr(part, "output_dim", None) == 0:
+                part.weight_loader = partial(self._load_paired, part.weight_loader)
+        if stock.wq_b.weight.dtype == torch.int8:  # Its first row will run along the outputs.
+            stock.wq_b.weight.stored_order = self._order.argsort()
+
+    def process_weights_after_loading(self) -> None:
+        keys, norm = self._stock.wk.weight, self._stock.k_norm
+        order = self._order.to(keys.device)
+        keys.data.copy_(keys.data.index_select(0, order))
+        self._gain, self._bias = (
+            part.data.index_select(0, order).to(keys.dtype) for part in (norm.weight, norm.bias)
+        )
+
+    def angles(self, cos: Tensor, sin: Tensor) -> Angles:
+        return Angles.of(cos, sin, self._stock.n_head)
+
+    def keys(self, hidden_states: Tensor, angles: Angles) -> Tensor:
+        keys = F.linear(hidden_states, self._stock.wk.weight)
+        keys = F.layer_norm(keys, (self._width,), self._gain, self._bias, self._stock.k_norm.eps)
+        return rotate(keys, *angles.of_keys).view(len(keys), 1, self._width)
+
+    def weights(self, hidden_states: Tensor) -> Tensor:
+        return F.linear(hidden_states, self._stock.weights_proj.weight)
+
+    def queries(self, latent: Rows, angles: Angles) -> Tensor:
+        up, (values, scales) = self._stock.wq_b, latent
+        if scales is None:
+            heads = up(values)[0]
+        elif type(up.quant_method) is DynamicLinear:
+            heads = multiply_int8(up, values, scales)
+        elif up.weight.dtype == torch.int8:  # A fixed input scale needs the true values.
+            heads = up((values * scales[:, None]).to(up.params_dtype))[0]
         else:
-            angles = cos.view(1, -1, 1, width), sin.view(1, -1, 1, width)
-            turned = torch_npu.npu_rotary_mul(turning[None], *angles)[0]
-        return torch.cat([turned, heads[..., width:]], dim=-1)
+            heads = up(values.to(up.params_dtype))[0]
+        return rotate(heads, *angles.of_queries).view(len(heads), -1, self._width)
+
+    def _load_paired(self, load: Any, parameter: Tensor, stored: Tensor) -> None:
+        load(parameter, stored.unflatten(0, (-1, self._width))[:, self._order].flatten(0, 1))

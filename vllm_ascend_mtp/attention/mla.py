@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +15,16 @@ from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionW
 
 from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
+from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
-from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
+from vllm_ascend_mtp.attention.prolog import Prolog, Quantized, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.quantization.linear import float_weight
+from vllm_ascend_mtp.quantization.linear import DynamicLinear, float_weight, multiply_int8
 
 
 class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
@@ -78,6 +80,21 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         up.weight.data = up.weight.new_empty(0)
         if self._may_fuse and fits_prolog(self.parts, self.num_heads):
             self.prolog = Prolog(self.parts)
+        if self._sparse is not None:
+            self._sparse.process_weights_after_loading()
+
+    @property
+    def takes_int8(self) -> bool:
+        """Whether the loaded layer would quantize its input by rows, and so can use `quantized`."""
+        if self.prolog is not None:
+            return self.prolog.query_down.scale is not None
+        down = self.parts.fused_qkv_a_proj
+        return down is not None and type(down.quant_method) is DynamicLinear
+
+    @property
+    def needs_float(self) -> bool:
+        """Whether it reads the values of `hidden_states` even when it is given `quantized`."""
+        return not self.takes_int8 or self.parts.indexer is not None
 
     @override
     def forward(
@@ -86,43 +103,51 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         hidden_states: torch.Tensor,
         llama_4_scaling: torch.Tensor | None = None,
         skip_o_proj: bool = False,
+        quantized: Quantized | None = None,
     ) -> torch.Tensor:
         plans = get_forward_context().attn_metadata
         plan = plans and plans[self.latent_cache.layer_name]
         if plan is None:
-            out = self._profile(hidden_states)
+            out = self._profile(hidden_states, quantized)
         elif self.prolog is not None and plan.reads_only_the_cache and llama_4_scaling is None:
-            out = self._attend_fused(self.prolog, hidden_states, positions, plan)
+            out = self._attend_fused(self.prolog, hidden_states, quantized, positions, plan)
         else:
-            out = self._attend(hidden_states, positions, llama_4_scaling, plan)
+            out = self._attend(hidden_states, quantized, positions, llama_4_scaling, plan)
         return out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
 
-    def _profile(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        query = self._project(hidden_states)[0]
+    def _profile(self, hidden_states: torch.Tensor, quantized: Quantized | None) -> torch.Tensor:
+        query = self._project(hidden_states, quantized)[0]
         if self._sparse is None:
             reserve_workspace(query, self._context_workspace, query.shape[-1] + self.value_width)
         else:
             self._sparse.reserve_workspace(query)
         return query.new_zeros(len(query), self.num_heads, self.value_width)
 
-    def _project(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _project(
+        self, hidden_states: torch.Tensor, quantized: Quantized | None
+    ) -> tuple[torch.Tensor, torch.Tensor, Rows]:
         """Queries by head, what the cache will be made of, and the latent behind the queries."""
-        parts = self.parts
+        parts, down = self.parts, self.parts.fused_qkv_a_proj
         if self.prolog is not None:
-            query, compressed, query_latent = self.prolog.project(hidden_states)
+            rows = self.prolog.query_down.prepare(hidden_states, quantized)
+            query, compressed, latent = self.prolog.project(rows)
         elif self.q_lora_rank is None:
-            query_latent, query = hidden_states, parts.q_proj(hidden_states)[0]
+            latent, query = Rows(hidden_states), parts.q_proj(hidden_states)[0]
             compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
         else:
-            both = parts.fused_qkv_a_proj(hidden_states)[0]
-            query_latent = parts.q_a_layernorm(both[:, : self.q_lora_rank])
-            query, compressed = parts.q_b_proj(query_latent)[0], both[:, self.q_lora_rank :]
-        return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous(), query_latent
+            if quantized is not None and self.takes_int8:
+                both = multiply_int8(down, *quantized, down.bias)
+            else:
+                both = down(hidden_states)[0]
+            latent = Rows(parts.q_a_layernorm(both[:, : self.q_lora_rank]))
+            query, compressed = parts.q_b_proj(latent.values)[0], both[:, self.q_lora_rank :]
+        return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous(), latent
 
     def _attend_fused(
         self,
         prolog: Prolog,
         hidden_states: torch.Tensor,
+        quantized: Quantized | None,
         positions: torch.Tensor,
         plan: AttentionPlan,
     ) -> torch.Tensor:
@@ -130,12 +155,13 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         assert metadata is not None
         real = slice(0, metadata.num_tokens)
         cos_sin = [part[real] for part in self._rotation(positions, plan)]
-        selects = self._selects(plan)
-        queries, query_latent = prolog(
-            hidden_states[real], self.key_up, cos_sin, plan.slot_mapping[real], self._cache, selects
-        )
-        if selects:
-            self._select(hidden_states[real], query_latent, positions, cos_sin, plan)
+
+        def project() -> tuple[Queries, Rows]:
+            given = quantized and (quantized[0][real], quantized[1][real])
+            rows, slots = prolog.query_down.prepare(hidden_states[real], given), plan.slot_mapping
+            return prolog(rows, self.key_up, cos_sin, slots[real], self._cache, self._selects(plan))
+
+        queries = self._selecting(project, hidden_states[real], positions, cos_sin, plan)
         return join([self._attend_absorbed(queries, None, metadata)], len(hidden_states))
 
     @property
@@ -145,11 +171,12 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     def _attend(
         self,
         hidden_states: torch.Tensor,
+        quantized: Quantized | None,
         positions: torch.Tensor,
         query_scaling: torch.Tensor | None,
         plan: AttentionPlan,
     ) -> torch.Tensor:
-        query, compressed, query_latent = self._project(hidden_states)
+        query, compressed, query_latent = self._project(hidden_states, quantized)
         if query_scaling is not None:
             query = (query * query_scaling).to(query.dtype)
         tokens = len(query)
@@ -166,10 +193,9 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             query[:, :, None, self.nope_width :].contiguous(), cos, sin
         )
         queries = Queries(query[..., : self.nope_width].contiguous(), query_rope.squeeze(2))
+        self._selecting(lambda: (queries, query_latent), hidden_states, positions, [cos, sin], plan)
 
         outputs = []
-        if self._selects(plan):
-            self._select(hidden_states, query_latent, positions, [cos, sin], plan)
         if (metadata := plan.sparse or plan.paged) is not None:
             some = each(queries, lambda part: part[: metadata.num_tokens])
             absorbed = some._replace(query=_project_heads(some.query, self.key_up))
@@ -183,28 +209,28 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     def _selects(self, plan: AttentionPlan) -> bool:
         return plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
 
-    def _select(
+    def _selecting(
         self,
+        project: Callable[[], tuple[Queries, Rows]],
         hidden_states: torch.Tensor,
-        query_latent: torch.Tensor,
         positions: torch.Tensor,
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
-    ) -> None:
-        assert self._sparse is not None
-        assert plan.sparse is not None
-        plan.sparse.selection = self._sparse.select(
-            hidden_states, query_latent, positions, cos_sin, plan
-        )
+    ) -> Queries:
+        """The queries that `project` gives. A layer that selects its entries does so meanwhile."""
+        if self._sparse is None or not self._selects(plan):
+            return project()[0]
+        return self._sparse.select_beside(project, hidden_states, positions, cos_sin, plan)
 
-    def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> tuple[torch.Tensor, ...]:
+    def _rotation(self, positions: torch.Tensor, plan: AttentionPlan) -> list[torch.Tensor]:
         rope = self.parts.rotary_emb
-        if rope not in plan.rotations:
-            if plan.split:
-                positions = get_pcp_group().all_gather(positions, dim=0)
-            halves = rope.cos_sin_cache.index_select(0, positions)[:, None, None].chunk(2, dim=-1)
-            plan.rotations[rope] = tuple(torch.cat([half, half], dim=-1) for half in halves)
-        return plan.rotations[rope]
+
+        def look_up() -> list[torch.Tensor]:
+            every = get_pcp_group().all_gather(positions, dim=0) if plan.split else positions
+            halves = rope.cos_sin_cache.index_select(0, every)[:, None, None].chunk(2, dim=-1)
+            return [torch.cat([half, half], dim=-1) for half in halves]
+
+        return plan.once(rope, look_up)
 
     def _write_cache(
         self, compressed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor

@@ -51,6 +51,10 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
         # here, since torchair would copy a cache to write through a view taken inside its graph.
         self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
 
+    def at(self, slots: torch.Tensor) -> torch.Tensor:
+        """Copies of the entries in these flat slots."""
+        return self.entries.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+
     @override
     def get_attn_backend(self) -> type[LatentBackend]:
         return LatentBackend

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
 from vllm_ascend_mtp.graphs.acl import HostLengths
+
+Shared = TypeVar("Shared")
 
 
 @dataclass
@@ -83,8 +87,25 @@ class AttentionPlan:
     sparse: SparseMetadata | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
-    rotations: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = field(default_factory=dict)
-    """Cosines and sines by rope table, looked up by the first layer for the rest."""
+    _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+        """What the first layer that needs it makes for the rest."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def places(self, block_size: int) -> torch.Tensor:
+        """Each slot's block and offset, for an operator that cannot skip a token.
+
+        Padding goes to the block that vLLM gives to no request.
+        """
+
+        def split() -> torch.Tensor:
+            slots = self.slot_mapping.clamp(min=0)
+            return torch.stack([slots // block_size, slots % block_size], dim=1)
+
+        return self.once("places", split)
 
     @property
     def reads_only_the_cache(self) -> bool:

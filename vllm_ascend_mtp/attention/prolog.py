@@ -10,12 +10,16 @@ from torch import Tensor
 from vllm.model_executor.layers.mla import MLAModules
 
 from vllm_ascend_mtp.attention.fused import Queries
+from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.prefill import Entries
 from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 _QUERY_RANKS = (1536, 2048)
 _HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+Quantized = tuple[Tensor, Tensor]
+"""Int8 rows, and an fp32 scale for each."""
 
 
 def fits_prolog(parts: MLAModules, heads: int) -> bool:
@@ -43,8 +47,10 @@ class Tiled(torch.nn.Module):
         parts = zip(to_nd(weight).split(widths, 1), layer.weight_scale.split(widths), strict=True)
         return [cls(part, scale[None].clone()) for part, scale in parts]
 
-    def prepare(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return (x, None) if self.scale is None else torch_npu.npu_dynamic_quant(x)
+    def prepare(self, x: Tensor, quantized: Quantized | None = None) -> Rows:
+        if self.scale is None:
+            return Rows(x.contiguous())
+        return Rows(*(quantized or torch_npu.npu_dynamic_quant(x)))
 
     def forward(self, rows: Tensor, row_scales: Tensor | None) -> Tensor:
         if self.scale is None:
@@ -64,23 +70,22 @@ class Prolog(torch.nn.Module):
         (self.query_up,) = Tiled.take(up, [up.output_size_per_partition])
         self._parts = parts
 
-    def project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, rows: Rows) -> tuple[Tensor, Tensor, Rows]:
         """Queries, what the cache will be made of, and the latent behind the queries."""
-        rows = self.query_down.prepare(hidden_states)
-        latent = self._parts.q_a_layernorm(self.query_down(*rows))
-        return self.query_up(*self.query_up.prepare(latent)), self.entry_down(*rows), latent
+        latent = self.query_up.prepare(self._parts.q_a_layernorm(self.query_down(*rows)))
+        return self.query_up(*latent), self.entry_down(*rows), latent
 
     def forward(
         self,
-        hidden_states: Tensor,
+        inputs: Rows,
         key_up: Tensor,
         cos_sin: list[Tensor],
         slots: Tensor,
         cache: Entries,
         with_latent: bool,
-    ) -> tuple[Queries, Tensor]:
+    ) -> tuple[Queries, Rows]:
         """Writes the cache. Returns absorbed queries and, if asked, the latent behind them."""
-        rows, row_scales = self.query_down.prepare(hidden_states.contiguous())
+        rows, row_scales = inputs
         cos, sin = (part.flatten(1) for part in cos_sin)
         query_norm, entry_norm = self._parts.q_a_layernorm, self._parts.kv_a_layernorm
         query, query_rope, _, latent, latent_scales = torch_npu.npu_mla_prolog_v3(
@@ -104,6 +109,5 @@ class Prolog(torch.nn.Module):
             query_norm_flag=with_latent,
             weight_quant_mode=(self.query_up.scale is not None) + (row_scales is not None),
         )
-        if with_latent and self.query_up.scale is not None:
-            latent = (latent * latent_scales).to(query.dtype)
-        return Queries(query, query_rope), latent
+        scales = None if self.query_up.scale is None else latent_scales.view(-1)
+        return Queries(query, query_rope), Rows(latent, scales)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch_npu
 from vllm.config import VllmConfig
@@ -12,9 +14,17 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm_ascend_mtp.attention import sparse_shards
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Queries, pad_heads
-from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
+from vllm_ascend_mtp.attention.indexer import (
+    NO_ENTRY,
+    Angles,
+    Indexer,
+    IndexQueries,
+    Projections,
+    Rows,
+)
 from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
+from vllm_ascend_mtp.graphs.streams import side_by_side
 
 _ABSORBED = 2
 
@@ -33,25 +43,55 @@ class SparseAttention:
         self.outlives_its_pass = drafts and drafts_share_selection(config)
         self._top_k = model.index_topk
         self._shard = cache_shard(config)
-        if parts.indexer is not None:  # Other layers take the selection of one before them.
-            self._indexer = Indexer(parts.indexer, parts.indexer_rotary_emb)
+        self._projections = None
+        if (stock := parts.indexer) is not None:  # Other layers take an earlier one's selection.
+            self._indexer = Indexer(stock.k_cache.prefix, stock.head_dim, stock.topk_tokens)
+            self._projections = Projections(stock, parts.indexer_rotary_emb)
+            del stock.indexer_op, stock.k_cache
 
-    def select(
+    def process_weights_after_loading(self) -> None:
+        if self._projections is not None:
+            self._projections.process_weights_after_loading()
+
+    def select_beside(
         self,
+        project: Callable[[], tuple[Queries, Rows]],
         hidden_states: torch.Tensor,
-        query_latent: torch.Tensor,
         positions: torch.Tensor,
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
-    ) -> torch.Tensor:
-        indexer, metadata = self._indexer, plan.sparse
+    ) -> Queries:
+        """Puts a selection in the plan. The keys need not wait for the layer's own projections.
+
+        `project` gives the layer's queries, which are returned, and the latent behind them.
+        """
+        indexer, projections, metadata = self._indexer, self._projections, plan.sparse
+        assert projections is not None
         assert metadata is not None
-        queries, keys = indexer.project(hidden_states, query_latent, cos_sin)
-        indexer.remember(
-            get_pcp_group().all_gather(keys, dim=0) if plan.split else keys, plan.slot_mapping
-        )
-        queries = IndexQueries(*(part[: metadata.num_tokens] for part in queries))
-        positions = positions[: metadata.num_tokens]
+        places, tokens = plan.places(indexer.cache.entries.shape[1]), len(hidden_states)
+        angles: Angles = plan.once(("angles", tokens), lambda: projections.angles(*cos_sin))
+
+        def remember() -> torch.Tensor:
+            keys = projections.keys(hidden_states, angles)
+            if plan.split:
+                keys = get_pcp_group().all_gather(keys, dim=0)
+            indexer.remember(keys[: len(places)], places[: len(keys)])
+            return projections.weights(hidden_states)
+
+        def ask() -> tuple[Queries, torch.Tensor]:
+            queries, latent = project()
+            return queries, projections.queries(latent, angles)
+
+        weights, asked = side_by_side(remember, ask)
+        real = slice(0, metadata.num_tokens)
+        index_queries = IndexQueries(asked[1][real], weights[real])
+        metadata.selection = self._select(index_queries, positions[real], metadata)
+        return asked[0]
+
+    def _select(
+        self, queries: IndexQueries, positions: torch.Tensor, metadata: SparseMetadata
+    ) -> torch.Tensor:
+        indexer = self._indexer
         if self._shard.size > 1:
             return sparse_shards.select(
                 indexer, queries, self._shard.count(positions + 1), metadata
@@ -90,11 +130,11 @@ class SparseAttention:
         """For vLLM's memory profile, which runs no attention.
 
         A pass holds absorbed queries, their results and a transposed copy, and up to two selections
-        beside the indexer's queries. Under DCP there are two runs' copies of their entries too.
+        beside the indexer's queries and angles. Under DCP there are two runs' copies of entries.
         """
         tokens, heads, _ = queries.shape
         entry = sum(MLA_SIZES.values())
-        size = tokens * (3 * heads * entry + 4 * self._top_k + 3 * 64 * 128)
+        size = tokens * (3 * heads * entry + 4 * self._top_k + 3 * 64 * 128 + 4096)
         if self._shard.size > 1:
             size += 2 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k * entry
         queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())

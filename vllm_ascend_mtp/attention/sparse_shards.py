@@ -76,7 +76,7 @@ def _select(
     # All int32: masking an int64 tensor would go to the AI CPU.
     slots = table.gather(1, (found // block_size).long()) * block_size + found % block_size
 
-    keys = _entries(indexer.cache.entries, slots)[:, :, 0].float()
+    keys = indexer.keys_at(slots).float()
     scores = queries.weights[:, None].float() @ (queries.query.float() @ keys.mT).relu()
     dcp = get_dcp_group()
     all_scores = dcp.all_gather(scores[:, 0].masked_fill(absent, -torch.inf), dim=1)

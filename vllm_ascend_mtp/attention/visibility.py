@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.plan import PagedMetadata, SparseMetadata
@@ -65,9 +64,8 @@ class Visibility:
         if self.exact or lengths is None:
             exact = lengths or self._exact_lengths(positions[:, 0], width).long()
             sees_nothing = (positions[:, :1] <= first_held).expand(-1, width) if sharded else None
-            # Padding keeps the causal diagonal straight, so it may run past the last block.
             return PagedMetadata(
-                width, F.pad(block_table, (0, 1)), exact, None, sees_nothing, self._causal
+                width, _with_spare_block(block_table), exact, None, sees_nothing, self._causal
             )
         mask = self._mask[: requests * width * len(self._held)].view(requests, 1, width, -1)
         torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
@@ -81,7 +79,7 @@ class Visibility:
         tokens = torch.arange(requests * width, dtype=torch.int32, device=positions.device)
         return SparseMetadata(
             requests * width,
-            F.pad(block_table, (0, 1)),
+            _with_spare_block(block_table),
             tokens[width - 1 :: width] + 1,
             positions[:, 0].int() + width,
             tokens // width if self.shard.size > 1 else None,
@@ -90,3 +88,11 @@ class Visibility:
     def _exact_lengths(self, starts: Integers, width: int) -> Integers:
         # Causal mode is wrong on a shard, so there the cache supplies only what came before.
         return starts + width if self.shard.size == 1 else self.shard.count(starts)
+
+
+def _with_spare_block(table: torch.Tensor) -> torch.Tensor:
+    """Padding keeps the causal diagonal straight, so it may run past the last block.
+
+    CANN's pad takes several times as long as this.
+    """
+    return torch.cat([table, table.new_zeros(len(table), 1)], dim=1)

@@ -11,9 +11,10 @@ import torch_npu
 from torch import Tensor
 from vllm.model_executor.layers.mla import MLAModules
 
-from vllm_ascend_mtp.attention.indexer import Indexer, IndexQueries
+from vllm_ascend_mtp.attention.indexer import Angles, Indexer, IndexQueries, pairing, rotate
 from vllm_ascend_mtp.attention.mla import AscendLatentAttention, _project_heads
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
+from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
@@ -83,14 +84,17 @@ def latent(bench: Bench) -> None:
 
         prolog, selects = Prolog(parts), hasattr(text, "index_topk")
         caches = [_bind(bench, cache) for cache in (layer.latent_cache, layer.rope_cache)]
-        queries, got = prolog(put(x), put(key_up), cos_sin, put(_slots(bench)), caches, selects)
+        rows = prolog.query_down.prepare(put(x))
+        queries, got = prolog(rows, put(key_up), cos_sin, put(_slots(bench)), caches, selects)
         for pair in (
             (queries.query, torch.einsum("tha,hab->thb", query[..., :nope], key_up)),
             (queries.query_rope, plain.rotate(query[..., nope:], angles, interleaved=True)),
-            *zip(prolog.project(put(x)), (query.flatten(1), compressed), strict=False),
-            *[(got, query_latent)] * selects,
+            *zip(prolog.project(rows)[:2], (query.flatten(1), compressed), strict=True),
         ):
             bench.expect(*pair, *rounded)
+        if selects:
+            scales = 1 if got.scales is None else got.scales.cpu()[:, None]
+            bench.expect(got.values.cpu() * scales, query_latent, *rounded)
         for pair in zip(caches, _entries(parts, compressed, angles), strict=True):
             _expect_written(bench, *pair, *rounded)
 
@@ -99,20 +103,20 @@ def indexer(bench: Bench) -> None:
     text, put, size = bench.text, bench.put, bench.block_size
     width, top_k = text.index_head_dim, text.index_topk
     interleaved = getattr(text, "indexer_rope_interleave", False)
-    stock = SimpleNamespace(
-        indexer_op=None, k_cache=SimpleNamespace(prefix="index"), head_dim=width, topk_tokens=top_k
-    )
-    layer = Indexer(stock, SimpleNamespace(is_neox_style=not interleaved))
+    layer = Indexer("index", width, top_k)
 
     bench.begin("The indexer's rope")
     query = bench.random(TOKENS, text.index_n_heads, width)
     angles = bench.angles(text.qk_rope_head_dim)
-    got = layer._rotate(put(query), *(put(part[:, None]) for part in angles))
-    bench.expect(got, plain.rotate(query, angles, interleaved))
+    cos, sin = (put(part[:, None]) for part in angles)
+    whole = Angles.of(cos, sin, text.index_n_heads)
+    for heads, cos_sin in (query[:, :1], whole.of_keys), (query, whole.of_queries):
+        got = rotate(put(heads[..., pairing(width, interleaved)].flatten(1)), *cos_sin)
+        bench.expect(got.view(heads.shape), plain.rotate(heads, angles, interleaved))
 
     bench.begin("The indexer's cache write")
     keys, cache = bench.random(TOKENS, 1, width), _bind(bench, layer.cache)
-    layer.remember(put(keys), put(_slots(bench)))
+    layer.remember(put(keys), AttentionPlan(put(_slots(bench))).places(size))
     _expect_written(bench, cache, keys)
 
     # Of two requests, one has twice the entries that a query selects, and one has few.
