@@ -15,7 +15,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 
 from vllm_ascend_mtp.transfer.mapping import Layout
 
+VERSION = 1
+"""Of the three messages. One without a version is of version 0, which differs in nothing else."""
 _SAMPLED_WEIGHTS = 16
+
+
+def require_known(version: int, sender: str) -> None:
+    if not 0 <= version <= VERSION:
+        raise ValueError(
+            f"the {sender} server's messages have version {version}, and its peer knows those up "
+            f"to {VERSION}. Run the same release of vllm-ascend-mtp on both"
+        )
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Identity:
     dtype: str
     block_size: int
     model: str
+    version: int = field(default=0, compare=False)
 
     @classmethod
     def of(cls, config: VllmConfig, model: torch.nn.Module) -> "Identity":
@@ -35,7 +46,7 @@ class Identity:
         described = config.model_config
         rope = getattr(described.hf_text_config, "rope_parameters", None) or {}
         samples = [
-            weight[(0,) * (weight.ndim - 1)][:_SAMPLED_WEIGHTS].float()
+            _sample(weight)
             for name, weight in sorted(model.named_parameters())
             if name.endswith(".weight") and ".experts." not in name
         ]
@@ -45,15 +56,25 @@ class Identity:
             str(described.dtype).removeprefix("torch."),
             config.cache_config.block_size,
             get_tp_group().broadcast_object(f"{described.architectures[0]} {digest}"),
+            VERSION,
         )
 
     def require_of_decoder(self, theirs: "Identity") -> None:
-        for name in (each.name for each in fields(self)):
+        require_known(theirs.version, "decode")
+        for name in (each.name for each in fields(self) if each.compare):
             if getattr(self, name) != getattr(theirs, name):
                 raise ValueError(
                     f"the {name.replace('_', ' ')} is {getattr(self, name)} on the prefill server "
                     f"and {getattr(theirs, name)} on the decode server, and they must be the same"
                 )
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    """The first row's start, in the checkpoint's order even if the layer keeps another."""
+    row = weight[(0,) * (weight.ndim - 1)]
+    if (order := getattr(weight, "stored_order", None)) is not None:
+        row = row[: len(order)].float().index_select(0, order.to(row.device))
+    return row[:_SAMPLED_WEIGHTS].float()
 
 
 @dataclass(frozen=True)
@@ -91,6 +112,7 @@ class Directory:
     layout: Layout
     workers: dict[str, list[str]]
     """Each engine's addresses, by rank."""
+    version: int = 0
 
 
 class Pull(MooncakeXferMetadata, kw_only=True):  # type: ignore[call-arg]
@@ -99,3 +121,4 @@ class Pull(MooncakeXferMetadata, kw_only=True):  # type: ignore[call-arg]
     identity: Identity
     layout: Layout
     prompts: dict[str, Prompt]
+    version: int = 0

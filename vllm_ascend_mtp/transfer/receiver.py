@@ -15,7 +15,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_mtp.transfer.mapping import pair_ranks
-from vllm_ascend_mtp.transfer.messages import Directory, Failures, Prompt, Pull, StepOrders
+from vllm_ascend_mtp.transfer.messages import (
+    VERSION,
+    Directory,
+    Failures,
+    Prompt,
+    Pull,
+    StepOrders,
+    require_known,
+)
 from vllm_ascend_mtp.transfer.rank import TransferRank
 
 # Shorter than any restart, after which P may have its old engine id and new addresses.
@@ -73,12 +81,13 @@ class Receiver(TransferRank):
     @override
     async def _query_bootstrap(self, remote_bootstrap_addr: str) -> None:
         """For renewing a lease. The pull itself reports a P that has gone."""
-        with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
+        with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError, ValueError):
             await self._look_up(remote_bootstrap_addr)
 
     async def _look_up(self, address: str) -> None:
         reply = (await self._http.get(f"{address}/directory")).raise_for_status()
         directory = msgspec.json.decode(reply.content, type=Directory)
+        require_known(directory.version, "prefill")
         pairs = pair_ranks(directory.layout, self.layout)
         partners = [sender for sender, receiver in pairs if receiver == self.tp_rank]
         for engine_id, addresses in directory.workers.items():
@@ -97,6 +106,7 @@ class Receiver(TransferRank):
             identity=self.identity,
             layout=self.layout,
             prompts={request_id: pull.prompt for request_id, pull in pull_metas.items()},
+            version=VERSION,
         )
 
     @override

@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.transfer.mapping import pair_blocks, pair_ranks, spans
-from vllm_ascend_mtp.transfer.messages import Directory, Pull, StepOrders
+from vllm_ascend_mtp.transfer.messages import VERSION, Directory, Pull, StepOrders, require_known
 from vllm_ascend_mtp.transfer.rank import (
     TransferRank,
     bootstrap_port,
@@ -92,7 +92,7 @@ class Sender(TransferRank):
             for engine in self._bootstrap.workers.values()
             if len(engine.worker_addr) == len(self.layout)
         }
-        return Directory(self.layout, workers)
+        return Directory(self.layout, workers, VERSION)
 
     def hold(self, orders: StepOrders) -> None:
         """Before a step's own work, so that a hand-over does not wait for it."""
@@ -188,6 +188,7 @@ class Sender(TransferRank):
         return held
 
     def _check(self, held: HandOver, request_id: str, pull: Pull) -> None:
+        require_known(pull.version, "decode")
         self.identity.require_of_decoder(pull.identity)
         if missing := set(pull.registered_layer_names) - set(self.registered_layer_names):
             raise ValueError(
