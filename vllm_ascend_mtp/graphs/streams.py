@@ -21,7 +21,8 @@ def side_by_side(aside: Callable[[], Aside], main: Callable[[], Main]) -> tuple[
     """
     if torch.compiler.is_compiling() or not torch_npu.npu.is_current_stream_capturing():
         return aside(), main()
-    first, second = torch_npu.npu.current_stream(), second_stream()
+    first = torch_npu.npu.current_stream()
+    second = second_stream(first)
     second.wait_stream(first)
     with torch_npu.npu.stream(second):
         beside = aside()
@@ -31,5 +32,6 @@ def side_by_side(aside: Callable[[], Aside], main: Callable[[], Main]) -> tuple[
 
 
 @cache
-def second_stream() -> torch_npu.npu.Stream:
+def second_stream(first: torch_npu.npu.Stream) -> torch_npu.npu.Stream:
+    """One for each, or a fork from another stream could reuse a result that is not yet read."""
     return torch_npu.npu.Stream()
