@@ -100,6 +100,16 @@ def check_quantized(group):
     assert scales[4:].isnan().all()
 
 
+def check_shared_expert(group):
+    x, shared = rand(2, 1024), rand(2, 1024)
+    ids, scales = moved([int32([[0, 3], [4, 1]]), torch.ones(2, 2)], "npu")
+    with mock.patch.object(torch.npu, "get_device_name", return_value=A3):
+        returning = combine_arguments(operator(DISPATCH)(x.to("npu"), ids, **group))
+        returning |= {"expert_scales": scales, "shared_expert_x": shared.to("npu")}
+        out = operator(COMBINE)(**returning, expert_ids=ids, **group)
+    assert torch.equal(out.cpu(), 2 * x + shared)
+
+
 def check_refusals(group):
     rank = group["ep_rank_id"]
     legal = group | {"x": zeros(2, HIDDEN), "expert_ids": int32([[0, 1], [5, 1]])}
@@ -139,6 +149,7 @@ def run_rank(rank, store_path):
     check_round_trip(group, (3, 3), mask=torch.tensor([[0, 0], [1, 0], [1, 1]]).bool())
     check_replay(group)
     check_quantized(group)
+    check_shared_expert(group)
     check_refusals(group)
     dist.destroy_process_group()
 
@@ -213,6 +224,8 @@ def test_dispatch_rule(use_chip, chip, arguments, message):
         (A2, {"ep_send_counts": int32([0])}, "at least 32 entries"),
         (A2, {"expert_scales": zeros(2, 2)}, "expert_scales must have dtype"),
         (A2, {"expand_scales": None}, "A2 needs dispatch's expand_scales"),
+        (A2, {"shared_expert_x": zeros(2, 1024)}, "A2 takes no shared_expert_x"),
+        (A3, {"shared_expert_x": zeros(8, 1024)}, "shared_expert_x must have shape [2, 1024]"),
         (A3, {"comm_alg": "fullmesh_v1"}, "only dispatch takes"),
     ],
 )

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.simulator.operators.legal_calls import LEGAL
+from tests.simulator.operators.legal_calls import LEGAL, TEMPLATE
 from tests.simulator.operators.support import (
     BF16,
+    FIA,
     assert_refused,
     assert_rounds_to,
     int32,
@@ -13,6 +14,7 @@ from tests.simulator.operators.support import (
     operator,
     rand,
     run,
+    run_in_place,
     zeros,
 )
 from tests.simulator.operators.test_int8 import assert_within_half_a_step, int8, scales
@@ -180,3 +182,99 @@ def test_the_prolog_quantizes_queries_and_stores_latents_in_strips():
 def test_the_prolog_takes_each_mode_only_whole(change, message):
     with pytest.raises(ContractError, match=message):
         prolog(**change)
+
+
+def in_strips(cache):
+    """`[blocks, 128, D]` as attention takes it."""
+    return (
+        cache.unflatten(2, (-1, 32 // cache.element_size())).transpose(1, 2)[:, None].contiguous()
+    )
+
+
+def test_the_latent_write_quantizes_into_strips():
+    name = "npu_kv_rmsnorm_rope_cache_v2"
+    call = LEGAL[name] | {"kv": rand(2, 1, 1, 576), "gamma": rand(512), "cos": rand(2, 1, 1, 64)}
+    call |= {"k_cache": zeros(1, 128, 1, 64), "ckv_cache": zeros(1, 128, 1, 512)}
+    plain = run_in_place(name, **call)
+    call |= {"c_kv_scale": torch.full((512,), 8.0), "cache_mode": "PA_NZ"}
+    assert_refused(name, call, "ckv_cache must have dtype torch.int8")
+    stored = run_in_place(name, **call | {"ckv_cache": zeros(1, 128, 1, 512, dtype=INT8)})
+    latents = plain["ckv_cache"].view(128, 16, 32).transpose(0, 1)
+    ropes = in_strips(plain["k_cache"][:, :, 0])
+    assert_quantizes(stored["ckv_cache"].view(latents.shape), 1 / 8, latents)
+    assert torch.equal(stored["k_cache"].view(ropes.shape), ropes)
+
+
+def test_int8_rows_of_any_width_are_scattered():
+    name, rows = "npu_scatter_pa_kv_cache", {"key": int8(3, 1, 128), "value": int8(3, 1, 2)}
+    caches = {
+        f"{of}_cache": zeros(2, 16, 1, part.shape[2], dtype=INT8) for of, part in rows.items()
+    }
+    call = LEGAL[name] | rows | caches
+    assert torch.equal(run_in_place(name, **call)["value_cache"][1, 15], rows["value"][2])
+    assert_refused(name, call | {"value": zeros(3, 1, 1).half()}, "value must have dtype")
+
+
+def dense_call(latents, ropes):
+    return {
+        "query": int8(2, 3, 4, 512),
+        "query_rope": 300 * rand(2, 3, 4, 64),
+        "key": in_strips(latents),
+        "value": in_strips(latents),
+        "key_rope": in_strips(ropes),
+        "dequant_scale_query": scales(2, 3, 4),
+        "dequant_scale_key": torch.tensor([0.02]),
+        "dequant_scale_value": torch.tensor([0.03]),
+        "query_quant_mode": 3,
+        "actual_seq_kvlen": [600, 5],
+        "block_table": torch.randperm(10, dtype=torch.int32).view(2, 5),
+        "block_size": 128,
+        "num_query_heads": 4,
+        "num_key_value_heads": 1,
+        "input_layout": "BSND",
+        "softmax_scale": 0.1,
+        "sparse_mode": 3,
+        "atten_mask": TEMPLATE,
+        "return_softmax_lse": True,
+    }
+
+
+@pytest.mark.parametrize("tree", [False, True])
+def test_dense_attention_rounds_its_weights_by_tiles_of_keys(tree):
+    latents, ropes = int8(10, 128, 512), 8 * rand(10, 128, 64)
+    call, last_keys = dense_call(latents, ropes), TEMPLATE[:3, :3].expand(2, 3, 3)
+    if tree:
+        last_keys = torch.tensor([[[0, 1, 0], [1, 1, 1], [0, 0, 1]], [[1, 0, 0]] * 3]).bool()
+        call |= {"sparse_mode": 9, "atten_mask": last_keys}
+    out, lse = run(FIA, **call)
+    queries = torch.cat([call["query"].double(), call["query_rope"]], -1)
+    queries *= call["dequant_scale_query"][..., None] * 0.02 * 0.1
+    for request, length in enumerate(call["actual_seq_kvlen"]):
+        keys = torch.cat([latents.double(), ropes], -1)[call["block_table"][request]]
+        keys = keys.flatten(0, 1)[:length]
+        scores = queries[request] @ keys.T
+        scores[..., -3:].masked_fill_(last_keys[request, :, None], -torch.inf)
+        assert_rounds_to(lse[request, ..., 0].T, scores.logsumexp(-1))
+        weights = scores.softmax(-1)
+        for tile in weights.split(512, -1):
+            step = tile.amax(-1, keepdim=True) / 127
+            tile.copy_((tile / step).round() * step)
+        expected = 0.03 * weights @ keys[:, :512]
+        assert (out[request] - expected).norm() < 2**-8 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": int8(10, 128, 512)}, "key must have shape [10, 1, 16, 128, 32]"),
+        ({"block_size": 16}, "block_size must be 128"),
+        ({"sparse_mode": 0, "atten_mask": zeros(2, 1, 3, 640).bool()}, "a sparse_mode of (3, 9)"),
+        ({"sparse_mode": 9}, "atten_mask must have shape [2, 3, 3]"),
+        ({"sparse_mode": 9, "actual_seq_kvlen": [600, 2]}, "at least 3 keys"),
+        ({"dequant_scale_query": scales(2, 3, 4, 1)}, "shape [2, 3, 4]"),
+        ({"dequant_scale_value": None}, "dequant_scale_value must come"),
+        ({"query_quant_mode": 0}, "query_quant_mode"),
+    ],
+)
+def test_dense_attention_in_int8_has_rules_of_its_own(change, message):
+    assert_refused(FIA, dense_call(int8(10, 128, 512), zeros(10, 128, 64)) | change, message)

@@ -10,7 +10,7 @@ FP16 = torch.float16
 
 LATENT_WRITE_RULES = [
     ({"cache_mode": "Norm"}, "cache_mode='Norm' is not simulated"),
-    ({"c_kv_scale": zeros(512, dtype=FP32)}, "c_kv_scale is not simulated"),
+    ({"k_rope_scale": zeros(64, dtype=FP32)}, "k_rope_scale is not simulated"),
     ({"kv": zeros(2, 1, 1, 576, dtype=FP32)}, "kv must have dtype"),
     ({"kv": zeros(2, 576)}, "kv must have shape"),
     ({"kv": zeros(0, 1, 1, 576)}, "kv must not be empty"),

@@ -40,10 +40,11 @@ class Call:
             self.bytes[name] *= share
 
     def touch_entries(self, names: tuple[str, ...], entries: float) -> None:
-        """Of `[blocks, block size, ...]` caches."""
+        """Of `[blocks, block size, ...]` caches, or `[blocks, 1, strips, block size, strip]`."""
         for name in self.bytes.keys() & names:
-            if self[name].numel():
-                self.bytes[name] = entries * self[name][0, 0].nbytes
+            if (cache := self[name]).numel():
+                block_size = cache.shape[3 if cache.dim() == 5 else 1]
+                self.bytes[name] = entries * (cache[0].nbytes // block_size)
 
 
 def describe(operator: str, overload: str, values: list[Any], results: list[Any]) -> Call:

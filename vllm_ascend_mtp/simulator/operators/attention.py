@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator import runtime
@@ -13,6 +14,7 @@ from vllm_ascend_mtp.simulator.operators import workspace as workspaces
 from vllm_ascend_mtp.simulator.operators.attention_contract import (
     CAUSAL_FROM_BOTTOM_RIGHT,
     CAUSAL_MASK_SIZE,
+    TREE,
     AttentionCall,
 )
 from vllm_ascend_mtp.simulator.operators.cache import blocks_in_use
@@ -42,6 +44,7 @@ _ARGUMENTS = (
 _BINDING = "op-plugin, op_plugin/ops/opapi/FusedInferAttentionScoreV2KernelNpuOpApi.cpp"
 # Bounds the scores of a long prefill, and lets its early tiles skip the keys ahead of them.
 _QUERY_TILE = 256
+_INT8_KEY_TILE = 512
 
 _verified_templates: set[int] = set()
 
@@ -49,7 +52,7 @@ _verified_templates: set[int] = set()
 @operator(f"{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", forwards_to=AttentionCall)
 def attention(check: Contract, **arguments: Any) -> tuple[Tensor, Tensor]:
     call = AttentionCall(check, **arguments)
-    out = call.query.new_empty(call.output_shape)
+    out = call.query.new_empty(call.output_shape, dtype=call.half_dtype)
     lse = call.query.new_empty(call.lse_shape, dtype=torch.float32)
     if not check.shapes_only:
         _attend(call, out, lse)
@@ -66,7 +69,7 @@ def attention_out(
     call = AttentionCall(check, **arguments)
     check.require(len(out) == 2, "out must be [output, lse], got {} tensors", len(out))
     output, lse = out
-    check.tensor("out[0]", output, (call.query.dtype,), call.output_shape, contiguous=True)
+    check.tensor("out[0]", output, (call.half_dtype,), call.output_shape, contiguous=True)
     if call.return_softmax_lse:
         check.tensor("out[1]", lse, FP32, call.lse_shape, contiguous=True)
     if workspace is not None:
@@ -123,6 +126,9 @@ def _attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
                 seen, hidden = _causal_tile(call, keys, queries, first, stop)
             elif full_masks is not None:
                 hidden = full_masks[request, first:stop, :, : keys.key.shape[1]]
+            elif call.sparse_mode == TREE and call.atten_mask is not None:
+                earlier = keys.key.shape[1] - queries
+                hidden = F.pad(call.atten_mask[request, :, None].bool(), (earlier, 0))
             scores = torch.bmm(query[:, rows], seen.key.mT)
             if rope is not None and seen.rope is not None:
                 scores.baddbmm_(rope[:, rows], seen.rope.mT)
@@ -156,14 +162,30 @@ def _weigh(call: AttentionCall, weights: Tensor, values: Tensor) -> Tensor:
     Absorbed MLA then zeroes each such channel, and only afterwards divides by the sum of the
     weights (fia_block_vec_nonquant_mla.h). So a hidden NaN gives zeros, and a visible one NaN.
     """
+    if call.dequant_scale_value is not None:
+        return torch.bmm(_in_int8(weights), values).mul_(call.dequant_scale_value)
     out = torch.bmm(weights, values)
     if call.absorbed:
         out.nan_to_num_(0, 0, 0).masked_fill_(weights[..., :1].isnan(), torch.nan)
     return out
 
 
+def _in_int8(weights: Tensor) -> Tensor:
+    """Each tile of keys has its weights rounded to 127ths of their largest.
+
+    Their sum is taken before that (incre_flash_attention_preload_mla.h, DealBmm1ResBaseBlock).
+    """
+    rounded = []
+    for tile in weights.split(_INT8_KEY_TILE, -1):
+        step = tile.amax(-1, keepdim=True).div_(127).clamp_(min=torch.finfo(tile.dtype).tiny)
+        rounded.append((tile / step).round_().mul_(step))
+    return torch.cat(rounded, -1)
+
+
 def _as_bsnd(tensor: Tensor, layout: str, heads: int) -> Tensor:
     """A `[B, S, N, D]` view; a packed tensor becomes a batch of one."""
+    if layout == "strips":  # With the strips of its one head in the place of heads.
+        return tensor[:, 0].transpose(1, 2)
     if layout == "BSH":
         return tensor.unflatten(-1, (heads, tensor.shape[-1] // heads))
     if "T" in layout:
@@ -181,7 +203,11 @@ def _query_rows(call: AttentionCall, query: Tensor) -> Tensor:
     """Scaled fp32 `[Nkv, tokens * group, D]`: the heads that share a key head are just rows."""
     rows = _by_key_head(call, query, call.query_layout)
     rows = rows.to(torch.float32, memory_format=torch.contiguous_format)
-    return rows.flatten(1, 3).mul_(call.softmax_scale)
+    rows = rows.flatten(1, 3).mul_(call.softmax_scale)
+    if call.dequant_scale_query is not None and call.dequant_scale_key is not None:
+        # The rope's product takes both scales too.
+        rows.mul_(call.dequant_scale_query.view(-1, 1) * call.dequant_scale_key)
+    return rows
 
 
 def _store_rows(call: AttentionCall, rows: Tensor, target: Tensor, layout: str) -> None:
@@ -203,7 +229,7 @@ def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
     ]
     # Fresh megabytes for every request would spend much of a long decode in page faults.
     longest = max(call.kv_lengths, default=0)
-    readers = [None if source is None else _reader(source, longest) for source in sources]
+    readers = [None if each is None else _reader(each, longest, call.kv_heads) for each in sources]
     table = None if call.block_table is None else call.block_table.tolist()
     if table is not None:
         entry_bytes = sum(source[0, 0].nbytes for source in sources if source is not None)
@@ -226,7 +252,7 @@ def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
             start += length
 
 
-def _reader(source: Tensor, longest: int) -> Callable[[list[int], int, int], Tensor]:
+def _reader(source: Tensor, longest: int, heads: int) -> Callable[[list[int], int, int], Tensor]:
     """Reads tokens from a `[blocks, size, Nkv, D]` source into one reused fp32 buffer."""
     size = source.shape[1]
     buffer = source.new_empty((longest, *source.shape[2:]), dtype=torch.float32)
@@ -235,14 +261,14 @@ def _reader(source: Tensor, longest: int) -> Callable[[list[int], int, int], Ten
         for block, first in zip(blocks, range(0, length, size), strict=True):
             count = min(size, length - first)
             buffer[first : first + count] = source[block, start : start + count]
-        return buffer[:length].transpose(0, 1)
+        return buffer[:length].view(length, heads, -1).transpose(0, 1)
 
     return read
 
 
 def _full_masks(call: AttentionCall) -> Tensor | None:
     """The caller's full mask as `[B, Sq, 1, keys]`."""
-    if call.atten_mask is None or call.causal:
+    if call.atten_mask is None or call.causal or call.sparse_mode == TREE:
         return None
     hidden = call.atten_mask[..., : max(call.kv_lengths, default=0)].bool()
     return hidden.flatten(0, -3).unsqueeze(2).expand(call.batch, -1, -1, -1)

@@ -6,19 +6,22 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
-from vllm_ascend_mtp.simulator.operators.contract import HALF, INT32, Contract
+from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM, strips_shape
+from vllm_ascend_mtp.simulator.operators.contract import FP32, HALF, INT8, INT32, Contract
 from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM
 
 CAUSAL_MASK_SIZE = 2048
 CAUSAL_FROM_TOP_LEFT = 2
 CAUSAL_FROM_BOTTOM_RIGHT = 3
+TREE = 9
 
 _TILING_CHECKS = "CANN ops-transformer, attention/fused_infer_attention_score/op_host"
 _COMMON_CHECKER = f"{_TILING_CHECKS}/checkers/common_checker.cpp"
 _PAGING_CHECKER = f"{_TILING_CHECKS}/checkers/paged_attention_checker.cpp"
 _LENGTH_CHECKER = f"{_TILING_CHECKS}/checkers/actual_seq_len_checker.cpp"
 _ROUTING = f"{_TILING_CHECKS}/arch22/fused_infer_attention_score_tiling_v3.cpp"
+_INT8_TILING = "CANN ops-transformer, attention/incre_flash_attention/op_host"
+_PER_TOKEN_AND_HEAD = 3
 _MAX_ABSORBED_QUERIES = 16
 _MASK_DTYPES = (torch.bool, torch.int8, torch.uint8)
 _COMMON_LAYOUTS = ("BSH", "BSND", "BNSD", "TND")
@@ -41,12 +44,16 @@ class AttentionCall:
     actual_seq_qlen: list[int] | None
     actual_seq_kvlen: list[int] | None
     block_table: Tensor | None
+    dequant_scale_query: Tensor | None
+    dequant_scale_key: Tensor | None
+    dequant_scale_value: Tensor | None
     num_query_heads: int
     num_key_value_heads: int
     softmax_scale: float
     input_layout: str
     sparse_mode: int
     block_size: int
+    query_quant_mode: int
     return_softmax_lse: bool
 
     def __post_init__(self) -> None:
@@ -56,13 +63,23 @@ class AttentionCall:
         self.packed = "T" in self.query_layout
         self.heads = self.num_query_heads
         self.kv_heads = self.num_key_value_heads or self.heads
+        self.int8 = self.query.dtype == torch.int8
+        # Of the ropes and of the output.
+        self.half_dtype = torch.bfloat16 if self.int8 else self.query.dtype
         self._check_query()
-        self._check_keys()
+        self._check_scales()
+        if self.int8:
+            self._check_int8_keys()
+        else:
+            self._check_keys()
         self._check_head_sizes()
         self._check_lengths()
         if self.block_table is not None:
             self._check_paging(self.block_table)
-        self._check_mask()
+        if self.int8:
+            self._check_int8_mask()
+        else:
+            self._check_mask()
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -103,7 +120,7 @@ class AttentionCall:
             self.heads,
             self.kv_heads,
         )
-        check.tensor("query", self.query, HALF)
+        check.tensor("query", self.query, HALF + INT8)
         self.query_sizes = self._sizes("query", self.query, self.query_layout, self.heads)
         self.head_dim = self.query_sizes["D"]
         self.has_rope = self.query_rope is not None
@@ -125,11 +142,45 @@ class AttentionCall:
             check.one_of("the head size with rope", self.head_dim, (128, LATENT_DIM))
             layouts = _ABSORBED_LAYOUTS if self.absorbed else _UNABSORBED_LAYOUTS
             check.one_of("input_layout for this head size", self.input_layout, layouts)
-            check.tensor("query", self.query, HALF, nonempty=True)
+            check.tensor("query", self.query, HALF + INT8, nonempty=True)
             shape = _shape(self.query_layout, self.query_sizes, ROPE_DIM)
-            check.tensor("query_rope", self.query_rope, (self.query.dtype,), shape, contiguous=True)
+            check.tensor("query_rope", self.query_rope, (self.half_dtype,), shape, contiguous=True)
         if self.input_layout == "BNSD_BSND":
             check.require(not self.single_query, "BNSD_BSND needs more than one query token")
+
+    def _check_scales(self) -> None:
+        check = self.check
+        check.one_of("query_quant_mode", self.query_quant_mode, (_PER_TOKEN_AND_HEAD * self.int8,))
+        for name, shape in (("query", self.query.shape[:-1]), ("key", (1,)), ("value", (1,))):
+            name = f"dequant_scale_{name}"
+            scale = getattr(self, name)
+            check.require(
+                (scale is not None) == self.int8, "{} must come with int8, and only then", name
+            )
+            if scale is not None:
+                check.tensor(name, scale, FP32, shape, contiguous=True)
+
+    def _check_int8_keys(self) -> None:
+        check = self.check
+        if not self.absorbed or self.block_table is None or self.key_rope is None:
+            raise check.error("int8 is for absorbed MLA over a paged cache", _INT8_TILING)
+        check.simulated("the layout of an int8 query", self.query_layout, ("BSND", "TND"))
+        check.require(
+            self.block_size == 128,
+            "block_size must be 128 for int8, got {}",
+            self.block_size,
+            source=_INT8_TILING,
+        )
+        blocks = len(self.key)
+        for name, cache, dtype, width in (
+            ("key", self.key, torch.int8, LATENT_DIM),
+            ("value", self.value, torch.int8, LATENT_DIM),
+            ("key_rope", self.key_rope, torch.bfloat16, ROPE_DIM),
+        ):
+            shape = blocks, 1, *strips_shape(self.block_size, width, dtype)
+            check.tensor(name, cache, (dtype,), shape, contiguous=True, nonempty=True)
+        self.key_layout, self.value_dim = "strips", LATENT_DIM
+        self.key_sizes = {"B": blocks, "S": self.block_size}
 
     def _check_keys(self) -> None:
         check = self.check
@@ -296,7 +347,7 @@ class AttentionCall:
         )
         if self.key_layout == "BSH":
             check.between("the width of a 3-D cache", self.key.shape[2], 1, 65535)
-        else:
+        elif not self.int8:
             check.one_of("the query layout with a 4-D cache", self.query_layout, ("BNSD", "TND"))
             check.require(
                 self.absorbed or not self.packed or self.heads != self.kv_heads,
@@ -313,6 +364,33 @@ class AttentionCall:
             table.shape[1],
             size,
         )
+
+    def _check_int8_mask(self) -> None:
+        """This kernel takes no full mask. A tree mask covers as many last keys as it has rows."""
+        check, mode, mask = self.check, self.sparse_mode, self.atten_mask
+        modes = (0,) if self.single_query else (CAUSAL_FROM_BOTTOM_RIGHT, TREE)
+        if self.packed:
+            check.simulated("sparse_mode", mode, modes := (0, CAUSAL_FROM_BOTTOM_RIGHT))
+        check.require(
+            mode in modes and (mask is None) == (mode == 0),
+            "int8 queries of this shape take a sparse_mode of {}, with a mask unless it is 0",
+            modes,
+            source=_INT8_TILING,
+        )
+        self.causal = mode == CAUSAL_FROM_BOTTOM_RIGHT
+        if mask is None:
+            return
+        shape: tuple[int, ...] = (CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE)
+        if mode == TREE:
+            queries = self.query_sizes["S"]
+            shape = self.batch, queries, queries
+            check.require(
+                all(length >= queries for length in self.kv_lengths if length),
+                "a tree mask needs at least {} keys in each request, got {}",
+                queries,
+                self.kv_lengths,
+            )
+        check.tensor("atten_mask", mask, _MASK_DTYPES, shape, contiguous=True)
 
     def _check_mask(self) -> None:
         check, mode, mask = self.check, self.sparse_mode, self.atten_mask

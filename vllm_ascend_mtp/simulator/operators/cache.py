@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator.operators.contract import (
+    FP32,
     HALF,
+    INT8,
     INT32,
     INT64,
     Contract,
     undefined,
 )
 from vllm_ascend_mtp.simulator.operators.norms import normalize
+from vllm_ascend_mtp.simulator.operators.quantization import saturate
 from vllm_ascend_mtp.simulator.operators.registry import operator, page
 from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_rotate
 
 LATENT_DIM = 512
 NO_SLOT = -1
-STRIP_BYTES = 32
+_STRIP_BYTES = 32
 
 _SCATTER_TILING = (
     "CANN ops-transformer, attention/scatter_pa_kv_cache/op_host/scatter_pa_kv_cache_tiling.cpp"
@@ -36,13 +39,16 @@ _LATENT_WRITE_OPTIONS = (
 )
 
 
-def by_strips(cache: Tensor) -> Tensor:
-    """A `[blocks, size, 1, D]` cache in the PA_NZ order, as `[blocks, size, strips, 32 bytes]`.
+def strips_shape(block_size: int, width: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """A block in the PA_NZ order holds the first 32 bytes of all its tokens, then the next 32."""
+    strip = _STRIP_BYTES // dtype.itemsize
+    return width // strip, block_size, strip
 
-    Each block holds the first 32 bytes of all its tokens, then their next 32, and so on.
-    """
-    blocks, block_size = cache.shape[:2]
-    return cache.view(blocks, -1, block_size, STRIP_BYTES // cache.element_size()).transpose(1, 2)
+
+def by_strips(cache: Tensor) -> Tensor:
+    """A `[blocks, size, 1, D]` cache in the PA_NZ order, as `[blocks, size, strips, 32 bytes]`."""
+    blocks, block_size, _, width = cache.shape
+    return cache.view(blocks, *strips_shape(block_size, width, cache.dtype)).transpose(1, 2)
 
 
 def write_slots(check: Contract, name: str, slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
@@ -96,11 +102,12 @@ def kv_rmsnorm_rope_cache_v2(
     index: Tensor,
     k_cache: Tensor,
     ckv_cache: Tensor,
+    c_kv_scale: Tensor | None,
     epsilon: float,
     cache_mode: str,
     is_output_kv: bool,
 ) -> tuple[Tensor, Tensor]:
-    check.simulated("cache_mode", cache_mode, ("PA", "PA_BNSD"))
+    check.simulated("cache_mode", cache_mode, ("PA", "PA_BNSD", "PA_NZ"))
     check.tensor("kv", kv, HALF, (None, 1, None, LATENT_DIM + ROPE_DIM), nonempty=True)
     dtype = (kv.dtype,)
     batch, _, length, _ = kv.shape
@@ -113,12 +120,17 @@ def kv_rmsnorm_rope_cache_v2(
         "k_cache", k_cache, dtype, (None, None, 1, ROPE_DIM), contiguous=True, nonempty=True
     )
     blocks, block_size = k_cache.shape[:2]
+    # The page wants a scale for the rope too, but CANN's tiling and kernels take either alone.
+    stored, multiple = (dtype, 16) if c_kv_scale is None else (INT8, 32)
+    if c_kv_scale is not None:
+        check.tensor("c_kv_scale", c_kv_scale, FP32, (LATENT_DIM,))
     check.tensor(
-        "ckv_cache", ckv_cache, dtype, (blocks, block_size, 1, LATENT_DIM), contiguous=True
+        "ckv_cache", ckv_cache, stored, (blocks, block_size, 1, LATENT_DIM), contiguous=True
     )
     check.require(
-        block_size % 16 == 0,
-        "the block size must be a multiple of 16, got {}",
+        block_size % multiple == 0,
+        "the block size must be a multiple of {}, got {}",
+        multiple,
         block_size,
         source="CANN ops-transformer, posembedding/kv_rms_norm_rope_cache/docs",
     )
@@ -126,9 +138,13 @@ def kv_rmsnorm_rope_cache_v2(
     if check.shapes_only:
         return rope, latent
     latent_in, rope_in = kv.float().split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
-    latent.copy_(normalize(latent_in, gamma, epsilon)[0])
+    normed = normalize(latent_in, gamma, epsilon)[0]
+    latent.copy_(normed)
     rope.copy_(deinterleave_and_rotate(rope_in, cos, sin))
-    write_slots(check, "index", index, (k_cache, rope), (ckv_cache, latent))
+    if cache_mode == "PA_NZ":
+        k_cache, ckv_cache = by_strips(k_cache), by_strips(ckv_cache)
+    entries = latent if c_kv_scale is None else saturate(normed * c_kv_scale).contiguous()
+    write_slots(check, "index", index, (k_cache, rope), (ckv_cache, entries))
     if is_output_kv:
         return rope, latent
     return undefined(kv, rope_shape), undefined(kv, latent_shape)
@@ -150,7 +166,7 @@ def _check_rows_and_caches(
     check: Contract, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor
 ) -> None:
     # Neither operator has a kernel for fp32 on A2 and A3.
-    check.tensor("key", key, HALF, (None, None, None), contiguous=True)
+    check.tensor("key", key, HALF + INT8, (None, None, None), contiguous=True)
     dtype = (key.dtype,)
     check.tensor("value", value, dtype, (*key.shape[:2], None), contiguous=True)
     check.tensor("key_cache", key_cache, dtype, (None, None, *key.shape[1:]), contiguous=True)

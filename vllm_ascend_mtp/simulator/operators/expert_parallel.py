@@ -107,6 +107,7 @@ def combine(
     ep_send_counts: Tensor,
     expert_scales: Tensor,
     expand_scales: Tensor | None,
+    shared_expert_x: Tensor | None,
     **arguments: Any,
 ) -> Tensor:
     assist = assist_info_for_combine
@@ -129,6 +130,9 @@ def combine(
     else:
         check.tensor("expand_scales", expand_scales, FP32, (None,))
     out = expand_x.new_empty((call.tokens, call.hidden))
+    if shared_expert_x is not None:
+        check.require(call.on_a3, "A2 takes no shared_expert_x")
+        check.tensor("shared_expert_x", shared_expert_x, (out.dtype,), out.shape)
     if check.shapes_only:
         return out
 
@@ -152,7 +156,8 @@ def combine(
 
     terms = expand_x.new_zeros((len(routing), call.hidden), dtype=torch.float32)
     terms[pairs] = returned * expert_scales.reshape(-1, 1)[pairs]
-    out.copy_(terms.view(call.tokens, call.choices, call.hidden).sum(1))
+    total = terms.view(call.tokens, call.choices, call.hidden).sum(1)
+    out.copy_(total if shared_expert_x is None else total.add_(shared_expert_x))
     inactive = ~routed.view(call.tokens, call.choices).any(1, keepdim=True)
     return out.masked_fill_(inactive, torch.nan)
 
