@@ -8,11 +8,14 @@ def register() -> None:
     from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
     from vllm_ascend_mtp.layers.norm import AscendRMSNorm
     from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
+    from vllm_ascend_mtp.layers.vocabulary import AscendEmbedding, AscendLogitsProcessor
     from vllm_ascend_mtp.moe.layer import AscendMoERunner
     from vllm_ascend_mtp.vision.attention import AscendTowerAttention
 
     for layer in (
+        AscendEmbedding,
         AscendLatentAttention,
+        AscendLogitsProcessor,
         AscendMoERunner,
         AscendRMSNorm,
         AscendRotaryEmbedding,
