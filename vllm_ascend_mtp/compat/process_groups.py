@@ -1,16 +1,19 @@
-"""Sizes HCCL's buffers. Each communicator keeps twice its size in device memory.
+"""What vLLM's process groups have no hook for: their HCCL buffers, and a layer's choice of one.
 
+Each communicator keeps twice its buffer's size in device memory.
 HCCL_BUFFSIZE is what the dispatch operators read, so it is set for them unless the user has set it.
-vLLM's groups each get a smaller size of their own, through options for which vLLM has no hook.
+vLLM's groups each get a smaller size of their own, through their options.
 """
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 import torch_npu
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.utils.math_utils import cdiv
 
@@ -18,6 +21,11 @@ from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.moe.exchange import DEFAULT_BUFFER_MB, MEGABYTE, Dispatch
 
 _SMALLEST_BUFFER_MB = 50
+
+
+def as_tp_group(group: GroupCoordinator | None) -> AbstractContextManager[Any]:
+    """A layer that is built in here takes its share of the weights by its place in `group`."""
+    return patch.object(parallel_state, "_TP", group) if group else nullcontext()
 
 
 def size_hccl_buffers() -> None:

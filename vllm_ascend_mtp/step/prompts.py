@@ -13,6 +13,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_ascend_mtp.attention.context import ranges
+from vllm_ascend_mtp.sharding.vocabulary import Head
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.packed import Packed
@@ -82,13 +83,13 @@ class InOrder:
         sources[self._places] = np.arange(len(self._places))
         return embeddings.index_select(0, self._upload(sources))
 
-    def logprobs(self, hidden_states: torch.Tensor) -> dict[str, Any]:
+    def logprobs(self, head: Head, hidden_states: torch.Tensor) -> dict[str, Any]:
         """As fields of vLLM's `ModelRunnerOutput`."""
         scorer, states = self._context.prompt_logprobs, self._context.states
         if self._is_split:
             hidden_states = get_pcp_group().all_gather(hidden_states, dim=0)
         hidden_states = hidden_states.index_select(0, self._upload(self._places))
-        given = self._context.model.compute_logits, hidden_states, self._input_batch
+        given = head, hidden_states, self._input_batch
         return {
             "prompt_logprobs_dict": scorer.compute_prompt_logprobs(
                 *given,

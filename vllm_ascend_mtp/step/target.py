@@ -12,6 +12,7 @@ from vllm.forward_context import DPMetadata
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.sampling.indexing import read_clamped
+from vllm_ascend_mtp.sharding.vocabulary import head_on_demand
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.drafters.base import Drafter
@@ -48,6 +49,11 @@ class Target:
         plan = self._prepare(rows, lengths)
         self._gather(rows, self._forward(self._context.model, plan, rows.input_ids, rows.positions))
 
+    def run_in_halves(self, rows: StepBuffers, lengths: HostLengths | None) -> None:
+        model, plan = self._context.model, self._prepare(rows, lengths)
+        assert plan is not None
+        self._gather(rows, self._forward.in_halves(model, plan, rows.input_ids, rows.positions))
+
     def run_eagerly(
         self, rows: StepBuffers, lengths: HostLengths | None, work: EagerWork, drafter: Drafter
     ) -> None:
@@ -72,8 +78,10 @@ class Target:
         if len(owners):
             nans.index_add_(0, owners, _has_nan(hidden[in_rows : in_rows + len(owners)]).int())
         rows.nans += get_pcp_group().all_reduce(nans)
-        if work.scores_prompts:
-            work.prompt_logprobs = InOrder(context, packed, len(rows.positions)).logprobs(hidden)
+        with head_on_demand(context.model.compute_logits, hidden) as head:
+            if work.scores_prompts:
+                in_order = InOrder(context, packed, len(rows.positions))
+                work.prompt_logprobs = in_order.logprobs(head, hidden)
         next_ids = torch.cat([rows.input_ids.flatten(), next_ids])
         drafter.fill_cache(plan, next_ids, positions, hidden, work.across_dp)
 
@@ -96,14 +104,16 @@ class Target:
         logits = rows.logits.flatten(0, 1)
         logits.copy_(self._context.model.compute_logits(hidden[: len(logits)]))
         # A NaN earlier in a prompt spoils the cache, even if no logit shows it.
-        spoiled = _has_nan(hidden)
-        spoiled = torch.cat([spoiled[: len(logits)] | _has_nan(logits), spoiled[len(logits) :]])
+        spoiled = _has_nan(hidden[: len(logits)]) | _has_nan(logits)
+        if len(hidden) > len(logits):
+            spoiled = torch.cat([spoiled, _has_nan(hidden[len(logits) :])])
         by_row = (spoiled.view_as(rows.positions) & rows.in_query).sum(1, dtype=torch.int32)
-        rows.nans.copy_(torch.zeros_like(rows.nans).index_add(0, rows.inputs.owners, by_row))
+        rows.nans.zero_().index_add_(0, rows.inputs.owners, by_row)
         if self._never_sampled is not None:
             rows.logits.masked_fill_(self._never_sampled, float("-inf"))
 
 
 def _has_nan(vectors: torch.Tensor) -> torch.Tensor:
-    sums = vectors.sum(dim=-1, dtype=torch.float32)
+    # Only fp16 needs the cast: its sums could overflow both ways.
+    sums = (vectors.float() if vectors.dtype == torch.float16 else vectors).sum(dim=-1)
     return sums != sums  # torchair does not convert `isnan`.

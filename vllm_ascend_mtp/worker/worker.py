@@ -30,6 +30,8 @@ from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
+from vllm_ascend_mtp.sharding.linear import connect_mlps
+from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.runner import AscendRunner
@@ -80,7 +82,14 @@ class AscendWorker(Worker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = self._resolve_requested_memory()
         self._check_kernels()
+        shard_layers(self.vllm_config)
         self._init_workspace_and_model_runner()
+
+    @override
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        context = self.model_runner.pipeline.context
+        connect_mlps(filter(None, (context.model, context.draft_model)))
 
     @torch.inference_mode()
     @override

@@ -1,0 +1,63 @@
+"""The neighbouring DP ranks that share a weight. Every one of them must join every call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.distributed import get_dp_group, get_world_group, init_model_parallel_group
+from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.forward_context import get_forward_context
+
+T = TypeVar("T")
+
+MOST_TOKENS = 8192
+"""Of all a group's ranks at a time, or a long prompt would take the memory that sharding saves."""
+
+groups: dict[str, GroupCoordinator] = {}
+"""By the part that is sharded."""
+
+
+def make_groups(sizes: dict[str, int]) -> None:
+    """Parts of one size share a group, since each communicator keeps buffers of its own."""
+    world = get_world_group()
+    by_size = {world.world_size: get_dp_group()}
+    for part, size in sizes.items():
+        if size not in by_size:
+            ranks = torch.arange(world.world_size).view(-1, size).tolist()
+            by_size[size] = init_model_parallel_group(
+                ranks, world.local_rank, world.torch_distributed_backend, group_name="shards"
+            )
+        groups[part] = by_size[size]
+
+
+def sum_of_shards(
+    group: GroupCoordinator, partial_result: Callable[[Tensor], Tensor], rows: Tensor
+) -> Tensor:
+    """`partial_result` takes this rank's rows, and gives its shard's part for all ranks' rows."""
+    own = most = len(rows)
+    if (across := get_forward_context().dp_metadata) is not None:
+        most = int(across.num_tokens_across_dp_cpu[group.ranks].max())
+    # Not evenly: the longest step, which warms HCCL up, must have the longest run.
+    runs = padded(rows, most).split(max(MOST_TOKENS // group.world_size, 1))
+    sums = [group.reduce_scatter(partial_result(run), dim=0) for run in runs]
+    return (torch.cat(sums) if len(sums) > 1 else sums[0])[:own]
+
+
+def padded(rows: Tensor, count: int) -> Tensor:
+    if count == len(rows):
+        return rows
+    return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, count - len(rows)))
+
+
+def swap(group: GroupCoordinator, rows: Tensor) -> Tensor:
+    """Deals equal runs of `rows` to the ranks. `[ranks, run, ...]` is what each dealt this one."""
+    return group.device_communicator.all_to_all_single(rows).unflatten(0, (group.world_size, -1))
+
+
+def as_on_first_shards(value: T) -> T:
+    """What DP rank 0 found. Under sharding only it holds the first row of every weight."""
+    return get_dp_group().broadcast_object(value) if groups else value
