@@ -20,10 +20,11 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
+from vllm_ascend_mtp.graphs.streams import side_by_side
 from vllm_ascend_mtp.moe.exchange import Dispatch, dispatch_group_name
 from vllm_ascend_mtp.moe.experts import COUNTS, Experts, matrices
 from vllm_ascend_mtp.moe.routing import check_routing, route, sort_by_expert, sum_by_token
-from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused, side_by_side
+from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused
 
 logger = init_logger("vllm.ascend_mtp")
 
