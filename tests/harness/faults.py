@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor.models import deepseek_mtp
 
 from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.moe import experts, layer, shared_expert
 from vllm_ascend_mtp.simulator.operators import workspace
@@ -38,9 +39,10 @@ def no_logits_warm_up():
     warmup.warm_up_logits = lambda pipeline: None
 
 
-def no_fused_swiglu():
+def no_fused_quantization():
     """No fault: the plain path, for the fused one to be compared with."""
     experts.can_fuse_swiglu = shared_expert.can_fuse_swiglu = lambda width: False
+    withdrawn[Form.NORM_TO_INT8] = "by a test"
 
 
 def attention_needs_no_workspace():

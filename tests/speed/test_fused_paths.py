@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 WIDE = "deepseek-v3-wide"
 PLAIN = {"enable_mlapo": False, "multistream_overlap_shared_expert": False, "weight_nz_mode": 0}
 PROLOG, SWIGLU = "npu::npu_mla_prolog_v3", "npu::npu_dequant_swiglu_quant"
+NORM = "npu::npu_add_rms_norm_dynamic_quant"
 JOBS = [(prompt_ids(length, seed=length), 70) for length in (3, 66, 470)]
 
 
@@ -30,7 +31,7 @@ def run(server, quantized):
 
 @pytest.mark.parametrize(
     ("quantized", "fused"),
-    [(None, {PROLOG}), ("W8A8_DYNAMIC", {PROLOG, SWIGLU})],
+    [(None, {PROLOG}), ("W8A8_DYNAMIC", {PROLOG, SWIGLU, NORM})],
     ids=["bf16", "int8"],
 )
 def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
@@ -39,10 +40,10 @@ def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
         logprobs, operators = run(server, quantized)
         (loading,) = server.rpc("loading")
     with serve(
-        model, 3, "--additional-config", json.dumps(PLAIN), fault="no_fused_swiglu"
+        model, 3, "--additional-config", json.dumps(PLAIN), fault="no_fused_quantization"
     ) as server:
         expected, plain_operators = run(server, quantized)
-    assert (operators.keys() - plain_operators.keys()) & {PROLOG, SWIGLU} == fused
+    assert (operators.keys() - plain_operators.keys()) & {PROLOG, SWIGLU, NORM} == fused
     assert sum(operators.values()) < sum(plain_operators.values())
     torch.testing.assert_close(logprobs, expected, atol=0.05, rtol=0)
 
@@ -62,4 +63,4 @@ def test_the_tuned_path_on_two_ranks_passes_the_judge():
         assert server.log.count("Not in use: none.") == 2
         assert server.metric("ascend_plain_form") == 0
     dispatched, gathered = "npu::npu_moe_distribute_dispatch_v2", "npu::npu_moe_finalize_routing"
-    assert operators.keys() >= {PROLOG, SWIGLU, dispatched, gathered}
+    assert operators.keys() >= {PROLOG, SWIGLU, NORM, dispatched, gathered}

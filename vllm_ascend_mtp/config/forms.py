@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Form(StrEnum):
     NORM = "norm"
+    NORM_TO_INT8 = "norm_to_int8"
     SWIGLU = "swiglu"
     ROPE = "rope"
     MASKED_ATTENTION = "masked_attention"

@@ -18,7 +18,7 @@ from vllm.logger import init_logger
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.refusals import refuse
-from vllm_ascend_mtp.kernel_check import attention, caches, dense, experts
+from vllm_ascend_mtp.kernel_check import attention, caches, dense, experts, int8_norm
 from vllm_ascend_mtp.kernel_check.bench import Bench
 from vllm_ascend_mtp.moe.exchange import Dispatch
 
@@ -61,6 +61,7 @@ def _local_checks(config: VllmConfig) -> list[Check]:
     images = model.multimodal_config
     table: dict[Check, object] = {
         dense.norms: True,
+        int8_norm.norm_to_int8: quantized and model.use_mla,
         dense.activation: True,
         dense.rope: not model.use_mla,
         dense.int8_products: quantized,

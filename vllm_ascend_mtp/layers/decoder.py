@@ -10,12 +10,16 @@ from typing_extensions import override
 from vllm.distributed import get_tp_group
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
+
 
 class States(NamedTuple):
     hidden: Tensor
     residual: Tensor | None = None
     is_scattered: bool = False
     """Under sequence parallelism, each TP rank holds a share of the tokens."""
+    quantized: tuple[Tensor, Tensor] | None = None
+    """Int8 rows and their scales, which attention then reads in place of `hidden`."""
 
 
 class AscendDecoderLayer(DeepseekV2DecoderLayer):
@@ -42,6 +46,11 @@ class AscendDecoderLayer(DeepseekV2DecoderLayer):
         """The normed states of all tokens. A scattered residual stays so."""
         if states.residual is None:
             return States(self.input_layernorm(states.hidden), states.hidden)
+        # Scattered rows and their scales would take two gathers.
+        needs_float = states.is_scattered or self.self_attn.mla_attn.needs_float
+        if not needs_float and Form.NORM_TO_INT8 not in withdrawn:
+            rows, scales, residual = self.input_layernorm.to_int8(states.hidden, states.residual)
+            return States(residual, residual, quantized=(rows, scales))
         normed, residual = self.input_layernorm(states.hidden, states.residual)
         if states.is_scattered:
             normed = gathered(normed, tokens)
@@ -49,8 +58,10 @@ class AscendDecoderLayer(DeepseekV2DecoderLayer):
 
     def attend(self, states: States, positions: Tensor) -> States:
         """Without DCP, this part has no collective."""
-        heads = self.self_attn.mla_attn(positions, states.hidden, skip_o_proj=True)
-        return states._replace(hidden=heads)
+        heads = self.self_attn.mla_attn(
+            positions, states.hidden, skip_o_proj=True, quantized=states.quantized
+        )
+        return States(heads, states.residual, states.is_scattered)
 
     def after_attention(self, states: States) -> States:
         hidden, residual = self.self_attn.o_proj(states.hidden)[0], states.residual

@@ -22,3 +22,10 @@ class AscendRMSNorm(RMSNorm):
             x, residual, self.weight, self.variance_epsilon
         )
         return normed, total
+
+    def to_int8(self, x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The normed sum as int8 rows, their scales, and the sum itself."""
+        rows, _, total, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+            x, residual, self.weight, epsilon=self.variance_epsilon, output_mask=[True, False]
+        )
+        return rows, scales, total
