@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ def run_halves(model: Any, halves: list[Half]) -> Tensor:
     main, aside = torch_npu.npu.current_stream(), _experts_stream()
     for half in halves:
         half.states = model.layers[0].before_attention(half.states, len(half.positions))
-    for layer, following in pairwise([*model.layers, None]):
+    for layer, following in zip_longest(model.layers, model.layers[1:]):
         for half in halves:
             with override_forward_context(half.context):
                 if half.ready is not None:
