@@ -248,3 +248,30 @@ def test_only_a_whole_half_or_int8_tensor_is_cast(nz):
     for tensor, message in ((whole.T, "contiguous"), (whole[:16], "part"), (scales(4, 4), "dtype")):
         with pytest.raises(ContractError, match=message):
             nz(tensor)
+
+
+def int4_call(depth, groups):
+    levels, factors = torch.randint(-8, 8, (2, depth, 64), dtype=INT8), scales(2, groups, 64)
+    weight = levels * factors.repeat_interleave(depth // groups, 1).double()
+    return weight, LEGAL["npu_grouped_matmul"] | {
+        "x": [int8(4, depth)],
+        "weight": [(levels[..., ::2] & 15 | levels[..., 1::2] << 4).view(torch.int32)],
+        "scale": [factors.view(torch.int32).long()],
+        "bias": [8 * weight.sum(1).float()],
+        "group_list": torch.tensor([1, 3]),
+        "group_list_type": 1,
+    }
+
+
+@pytest.mark.parametrize(("depth", "groups"), [(192, 1), (512, 2)])
+def test_int4_weights_are_tiled_as_bytes_and_scaled_by_channel_or_group(nz, depth, groups):
+    weight, call = int4_call(depth, groups)
+    tiled = nz(call["weight"][0].view(INT8)).view(torch.int32)
+    (out,) = operator("npu_grouped_matmul")(**moved(call, "npu") | {"weight": [tiled]})
+    product = (call["x"][0][:, None].double() @ weight[[0, 1, 1, 1]])[:, 0]
+    assert_rounds_to(out.cpu(), product * call["per_token_scale"][0][:, None])
+
+
+@pytest.mark.parametrize(("sizes", "message"), [((96, 1), "of 64"), ((256, 2), "for each 256")])
+def test_int4_weights_take_no_other_sizes(sizes, message):
+    assert_refused("npu_grouped_matmul", int4_call(*sizes)[1], message)

@@ -177,7 +177,8 @@ def grouped_matmul(
         "weight must be contiguous or a transposed view, got strides {}",
         experts.stride(),
     )
-    allow_nz(check, "weight", experts)
+    # Pairs of int4 are cast as int8, whose tiles are as many bytes wide, and then viewed as words.
+    allow_nz(check, "weight", experts.view(torch.int8) if packed and is_nz(experts) else experts)
     groups, depth, width = experts.shape
     check.require(
         not is_nz(experts) or (depth % 16 == 0 and width * experts.element_size() % 32 == 0),
@@ -241,7 +242,7 @@ def _int4_product(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
     """The kernel splits x into two signed halves of a byte, which takes 8 from each value."""
     pairs = packed.view(torch.int8)
     weight = torch.stack([pairs << 4 >> 4, pairs >> 4], dim=-1).flatten(1)
-    factors = scale.int().view(torch.float32).repeat_interleave(_INT4_GROUP, 0)
+    factors = scale.int().view(torch.float32).repeat_interleave(len(weight) // len(scale), 0)
     return torch.mm(x.float() - 8, factors.mul_(weight))
 
 
@@ -254,16 +255,25 @@ def _int4_output_dtype(
     per_token_scale: list[Tensor] | None,
     output_dtype: int | None,
 ) -> torch.dtype:
-    """The rules are those of "A8W4" without an offset, on CANN's page for aclnnGroupedMatmulV5."""
+    """The rules are those of "A8W4" without an offset, on CANN's page for aclnnGroupedMatmulV5.
+
+    The page has a scale for each 256 inputs. `A8W4Tiling` also takes one for all of them, which is
+    the only form that vllm-ascend serves.
+    """
     groups, depth, words = experts.shape
     check.require(experts.is_contiguous(), "int4 weights must not be transposed")
-    require_nd(check, "an int4 weight, as far as it is simulated,", experts)
-    check.require(depth % _INT4_GROUP == 0, "K must be a multiple of 256 for int4, got {}", depth)
-    check.between("K for int4", depth, _INT4_GROUP, 18432)
+    check.require(depth % 64 == 0, "K must be a multiple of 64 for int4, got {}", depth)
+    check.between("K for int4", depth, 64, 18432)
     if not (bias and scale and per_token_scale):
         raise check.error("int4 weights need bias, scale and per_token_scale")
     check.tensor("bias", bias[0], FP32, (groups, 8 * words))
-    check.tensor("scale", scale[0], INT64, (groups, depth // _INT4_GROUP, 8 * words))
+    check.tensor("scale", scale[0], INT64, (groups, None, 8 * words))
+    check.require(
+        scale[0].shape[1] == 1 or scale[0].shape[1] * _INT4_GROUP == depth,
+        "a channel must have one scale, or one for each 256 of its {} inputs, got {}",
+        depth,
+        scale[0].shape[1],
+    )
     check.tensor("per_token_scale", per_token_scale[0], FP32, rows.shape[:1])
     check.one_of("output_dtype", output_dtype, [SCALAR_TYPES[dtype] for dtype in HALF])
     return _INT8_OUTPUTS[output_dtype or 0]
