@@ -12,7 +12,7 @@ from vllm_ascend_mtp.attention import gqa
 from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.attention.fused import Keys, Queries
 from vllm_ascend_mtp.attention.indexer import Rows
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer
+from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PrefillMetadata
 from vllm_ascend_mtp.attention.prefill import attend_prefill
 from vllm_ascend_mtp.attention.prolog import Prolog
@@ -44,7 +44,8 @@ def check_causal(out, query, key, value, counts):
 
 def test_the_prolog_takes_the_caches_as_bound_and_writes_no_padding(monkeypatch):
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True, raising=False)
-    layers = [CacheLayer(str(width), width) for width in (512, 64)]
+    cache = Latents("layer")
+    layers = cache.latents, cache.ropes
     for layer in layers:
         layer.bind_kv_cache(torch.zeros(2, 1, 16, layer.width, dtype=BF16, device="npu"))
     parts = SimpleNamespace(
@@ -53,7 +54,7 @@ def test_the_prolog_takes_the_caches_as_bound_and_writes_no_padding(monkeypatch)
         q_a_layernorm=SimpleNamespace(weight=rand(1536), variance_epsilon=1e-6),
         kv_a_layernorm=SimpleNamespace(weight=rand(512), variance_epsilon=1e-6),
     )
-    slots, cache = torch.tensor([-1, 21, -1]).to("npu"), [layer.entries for layer in layers]
+    slots = torch.tensor([-1, 21, -1]).to("npu")
     Prolog(parts)(Rows(rand(3, 1024)), rand(1, 128, 512), [rand(3, 64)] * 2, slots, cache, False)
     for layer in layers:
         assert layer.kv_cache.cpu().ne(0).any(-1).nonzero().tolist() == [[1, 0, 5]]

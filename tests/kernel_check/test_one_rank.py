@@ -52,6 +52,12 @@ OUTCOMES = [
     ("npu_scatter_nd_update_", "sparse", "The indexer's cache write"),
     ("npu_lightning_indexer", "sparse", "The indexer"),
     ("npu_sparse_flash_attention", "sparse", "Sparse attention"),
+    ("npu_quant_lightning_indexer", "sparse int8 DCP", "The int8 indexer"),
+    ("npu_kv_quant_sparse_flash_attention", "sparse int8 W8A8_DYNAMIC", "Sparse attention"),
+    ("npu_dynamic_quant", "sparse int8 DCP", "The int8 cache write"),
+    ("npu_mla_prolog_v3", "sparse int8 W8A8_DYNAMIC", {Form.PROLOG}),
+    ("npu_mla_prolog_v3", "wide int8 W8A8_DYNAMIC", {Form.PROLOG}),
+    ("npu_dynamic_quant", "mla int8", "Attention with exact lengths"),
     ("npu_moe_gating_top_k", "mla", "The choice of experts"),
     ("npu_grouped_matmul", "mla", "The grouped matmul"),
     ("npu_grouped_matmul", "mla W4A8_DYNAMIC", "The grouped matmul"),
@@ -67,6 +73,10 @@ def config_of(tmp_path_factory):
         options = {"skip_tokenizer_init": True, "load_format": "dummy"}
         if MODELS[name] is not GQA:
             options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}
+        if "int8" in name:
+            options["kv_cache_dtype"] = "int8"
+        if "sparse int8" in name:
+            options["attention_config"] = {"indexer_kv_dtype": "int8"}
         folder = write_model(tmp_path_factory.mktemp("model"), name)
         arguments = EngineArgs(folder, additional_config=json.loads(settings), **options)
         config = arguments.create_engine_config()

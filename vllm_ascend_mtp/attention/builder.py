@@ -20,6 +20,7 @@ from vllm_ascend_mtp.attention.plan import (
 )
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.config.caches import has_int8_latents
 
 
 def cache_shard(config: VllmConfig) -> Shard:
@@ -62,7 +63,7 @@ def add_spans(
     plan.prefill = PrefillMetadata(
         slice(first, first + int(query_ends[-1])),
         query_ends.tolist(),
-        [_upload(chunk, spans.block_table, device) for chunk in chunks],
+        [_upload(chunk, spans.block_table, device, config) for chunk in chunks],
     )
 
 
@@ -81,10 +82,19 @@ def _extended(metadata: SparseMetadata, spans: Spans, device: torch.device) -> S
     )
 
 
-def _upload(chunk: context.Chunk, block_table: np.ndarray, device: torch.device) -> ContextChunk:
+def _upload(
+    chunk: context.Chunk, block_table: np.ndarray, device: torch.device, config: VllmConfig
+) -> ContextChunk:
     def upload(values: np.ndarray, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return async_tensor_h2d(values, device=device, dtype=dtype)
 
+    by_blocks = {}
+    if has_int8_latents(config):
+        size = config.cache_config.block_size
+        counts = -(-chunk.counts // size)
+        places = chunk.requests.repeat(counts), context.ranges(chunk.offsets // size, counts)
+        entries = context.ranges((np.cumsum(counts) - counts) * size, chunk.counts)
+        by_blocks = {"blocks": upload(block_table[places]), "entries": upload(entries)}
     return ContextChunk(
         block_table=upload(block_table[chunk.requests], torch.int32),
         offsets=upload(chunk.offsets, torch.int32),
@@ -94,4 +104,5 @@ def _upload(chunk: context.Chunk, block_table: np.ndarray, device: torch.device)
         queries=upload(chunk.queries),
         query_ends=chunk.query_ends,
         key_ends=chunk.key_ends,
+        **by_blocks,
     )

@@ -12,6 +12,7 @@ import torch_npu
 
 FULL_MASK = 0
 CAUSAL = 3
+TREE = 9
 _CAUSAL_MASK_SIDE = 2048
 _MAX_MERGED = 16
 _MAX_TRANSPOSED_ROW = 65535
@@ -20,6 +21,8 @@ _MAX_TRANSPOSED_ROW = 65535
 class Queries(NamedTuple):
     query: torch.Tensor
     query_rope: torch.Tensor | None = None
+    dequant_scale_query: torch.Tensor | None = None
+    """`[..., heads, 1]`, for an int8 query."""
 
 
 class Keys(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.attention.fused import Keys, Queries, join
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan
-from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
+from vllm_ascend_mtp.attention.prefill import attend_prefill, gather, reserve_workspace
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.config.refusals import refuse_model
 
@@ -114,7 +115,12 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
         if plan.prefill is not None:
             outputs.append(
                 attend_prefill(
-                    queries, (key, value), (keys, values), Keys, plan.prefill, self.scale
+                    queries,
+                    (key, value),
+                    partial(gather, (keys, values)),
+                    Keys,
+                    plan.prefill,
+                    self.scale,
                 )
             )
         return output.copy_(join(outputs, len(query))[..., : output.shape[-1]])

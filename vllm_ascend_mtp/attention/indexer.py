@@ -6,6 +6,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import torch_npu
@@ -15,6 +16,7 @@ from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.quantization.linear import DynamicLinear, multiply_int8
 
 NO_ENTRY = -1
+_PER_TOKEN_AND_HEAD = 0
 # The rope's kernel takes up to 38 rows of 64 channels at a time (interleave_rope_tiling.cpp).
 _HEADS_TURNED_AT_ONCE = 16
 
@@ -69,8 +71,10 @@ def pairing(width: int, interleaved: bool) -> Tensor:
 class Indexer:
     """Keeps the keys and ranks them. vLLM's own cache and kernels are FP8."""
 
-    def __init__(self, name: str, width: int, top_k: int) -> None:
-        self.cache = CacheLayer(name, width)
+    weights_dtype: torch.dtype | None = None
+
+    def __init__(self, name: str, width: int, top_k: int, dtype: torch.dtype | None = None) -> None:
+        self.cache = CacheLayer(name, width, dtype)
         self.top_k = top_k
 
     def remember(self, keys: Tensor, places: Tensor) -> None:
@@ -87,9 +91,9 @@ class Indexer:
             **self._paging(block_table, query_ends, lengths),
         )[0]
 
-    def keys_at(self, slots: Tensor) -> Tensor:
-        """`[tokens, top k, width]`, to be multiplied by queries as `best` takes them."""
-        return self.cache.at(slots)[:, :, 0]
+    def scores(self, queries: IndexQueries, slots: Tensor) -> Tensor:
+        """Those of the entries in `[tokens, top k]` flat slots, in fp32."""
+        return _scores(queries.query, queries.weights, self.cache.at(slots))
 
     def _paging(self, block_table: Tensor, query_ends: Tensor, lengths: Tensor) -> dict[str, Any]:
         return {
@@ -100,6 +104,55 @@ class Indexer:
             "layout_key": "PA_BSND",
             "sparse_count": self.top_k,
         }
+
+
+class Int8Indexer(Indexer):
+    """Keys and queries take the same Hadamard turn, which evens out their channels for rounding."""
+
+    weights_dtype = torch.float16
+
+    def __init__(self, name: str, width: int, top_k: int) -> None:
+        super().__init__(name, width, top_k, torch.int8)
+        self.scales = CacheLayer(f"{name}_scales", 1, torch.float16)
+        signs = [
+            [(-1) ** (row & column).bit_count() for column in range(width)] for row in range(width)
+        ]
+        self._turn = torch.tensor(
+            np.array(signs) / math.sqrt(width), dtype=torch.get_default_dtype()
+        )
+
+    def remember(self, keys: Tensor, places: Tensor) -> None:
+        levels, scales = self._rounded(keys)
+        super().remember(levels, places)
+        torch_npu.npu_scatter_nd_update_(self.scales.entries, places, scales[..., None])
+
+    def best(
+        self, queries: IndexQueries, block_table: Tensor, query_ends: Tensor, lengths: Tensor
+    ) -> Tensor:
+        levels, scales = self._rounded(queries.query)
+        return torch_npu.npu_quant_lightning_indexer(
+            levels,
+            self.cache.entries,
+            queries.weights,
+            scales,
+            self.scales.entries.squeeze(-1),
+            _PER_TOKEN_AND_HEAD,
+            _PER_TOKEN_AND_HEAD,
+            **self._paging(block_table, query_ends, lengths),
+        )
+
+    def scores(self, queries: IndexQueries, slots: Tensor) -> Tensor:
+        unscaled = _scores(queries.query @ self._turn, queries.weights, self.cache.at(slots))
+        return unscaled * self.scales.at(slots).flatten(1).float()
+
+    def _rounded(self, heads: Tensor) -> tuple[Tensor, Tensor]:
+        levels, scales = torch_npu.npu_dynamic_quant(heads @ self._turn)
+        return levels, scales.half()
+
+
+def _scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    matches = (query.float() @ keys[:, :, 0].float().mT).relu()
+    return (weights[:, None].float() @ matches)[:, 0]
 
 
 class Projections:

@@ -16,10 +16,9 @@ from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionW
 from vllm_ascend_mtp.attention.builder import context_workspace
 from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
 from vllm_ascend_mtp.attention.indexer import Rows
-from vllm_ascend_mtp.attention.mla_cache import CacheLayer
-from vllm_ascend_mtp.attention.paged import attend_paged
+from vllm_ascend_mtp.attention.latents import latents_for
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedMetadata, SparseMetadata
-from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
+from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.prolog import Prolog, Quantized, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.config.refusals import refuse_model
@@ -56,9 +55,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.nope_width = qk_nope_head_dim
         self.value_width = v_head_dim
         self.q_lora_rank = q_lora_rank
-        self.latent_cache = CacheLayer(f"{prefix}.attn", kv_lora_rank)
-        self.rope_cache = CacheLayer(f"{prefix}.rope_cache", qk_rope_head_dim)
         config = get_current_vllm_config()
+        self.cache = latents_for(config, prefix)
         self._context_workspace = context_workspace(config)
         self._may_fuse = Settings.of(config).enable_mlapo
         self.prolog: Prolog | None = None
@@ -78,7 +76,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.key_up = self._expansions[0][0].view(keys.shape)
         self.value_up = values.transpose(1, 2).contiguous()
         up.weight.data = up.weight.new_empty(0)
-        if self._may_fuse and fits_prolog(self.parts, self.num_heads):
+        if self._may_fuse and fits_prolog(self.parts, self.num_heads, self.cache):
             self.prolog = Prolog(self.parts)
         if self._sparse is not None:
             self._sparse.process_weights_after_loading()
@@ -106,7 +104,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         quantized: Quantized | None = None,
     ) -> torch.Tensor:
         plans = get_forward_context().attn_metadata
-        plan = plans and plans[self.latent_cache.layer_name]
+        plan = plans and plans[self.cache.latents.layer_name]
         if plan is None:
             out = self._profile(hidden_states, quantized)
         elif self.prolog is not None and plan.reads_only_the_cache and llama_4_scaling is None:
@@ -159,14 +157,10 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         def project() -> tuple[Queries, Rows]:
             given = quantized and (quantized[0][real], quantized[1][real])
             rows, slots = prolog.query_down.prepare(hidden_states[real], given), plan.slot_mapping
-            return prolog(rows, self.key_up, cos_sin, slots[real], self._cache, self._selects(plan))
+            return prolog(rows, self.key_up, cos_sin, slots[real], self.cache, self._selects(plan))
 
         queries = self._selecting(project, hidden_states[real], positions, cos_sin, plan)
         return join([self._attend_absorbed(queries, None, metadata)], len(hidden_states))
-
-    @property
-    def _cache(self) -> Entries:
-        return self.latent_cache.entries, self.rope_cache.entries
 
     def _attend(
         self,
@@ -187,7 +181,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             pcp = get_pcp_group()
             compressed = pcp.all_gather(compressed, dim=0)
             mine = slice(pcp.rank_in_group * tokens, (pcp.rank_in_group + 1) * tokens)
-        latent, rope = self._write_cache(compressed, cos, sin, plan.slot_mapping)
+        written, norm = slice(0, len(plan.slot_mapping)), self.parts.kv_a_layernorm
+        latent, rope = self.cache.write(compressed[written], norm, cos[written], sin[written], plan)
         own, cos, sin = (latent[mine], rope[mine]), cos[mine], sin[mine]
         query_rope = torch_npu.npu_interleave_rope(
             query[:, :, None, self.nope_width :].contiguous(), cos, sin
@@ -202,7 +197,9 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), metadata))
         if plan.prefill is not None:
             outputs.append(
-                attend_prefill(queries, own, self._cache, self._expand, plan.prefill, self.scale)
+                attend_prefill(
+                    queries, own, self.cache.context, self._expand, plan.prefill, self.scale
+                )
             )
         return join(outputs, tokens)
 
@@ -232,34 +229,14 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
 
         return plan.once(rope, look_up)
 
-    def _write_cache(
-        self, compressed: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor
-    ) -> Entries:
-        norm, written = self.parts.kv_a_layernorm, len(slots)
-        rope, latent = torch_npu.npu_kv_rmsnorm_rope_cache_v2(
-            compressed[:written, None, None],
-            norm.weight,
-            cos[:written],
-            sin[:written],
-            slots,
-            self.rope_cache.entries,
-            self.latent_cache.entries,
-            epsilon=norm.variance_epsilon,
-            cache_mode="PA",
-            is_output_kv=True,
-        )
-        return latent.squeeze(1), rope.squeeze(1)
-
     def _attend_absorbed(
         self, queries: Queries, own: Keys | None, metadata: PagedMetadata | SparseMetadata
     ) -> torch.Tensor:
-        latents = self.latent_cache.entries
-        cache = Keys(latents, latents, self.rope_cache.entries)
         if isinstance(metadata, PagedMetadata):
-            out = attend_paged(queries, cache, own, metadata, self.scale)
+            out = self.cache.attend(queries, own, metadata, self.scale)
         else:
             assert self._sparse is not None
-            out = self._sparse.attend(queries, cache, metadata, self.scale)
+            out = self._sparse.attend(queries, self.cache, metadata, self.scale)
         return _project_heads(out, self.value_up)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:

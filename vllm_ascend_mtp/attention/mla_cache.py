@@ -37,8 +37,13 @@ class LatentBackend(AscendBackend):
 
 
 class CacheLayer(torch.nn.Module, AttentionLayerBase):
-    def __init__(self, name: str, width: int) -> None:
+    scale = 1.0
+    """What an entry is multiplied by, where one number serves the whole cache."""
+
+    def __init__(self, name: str, width: int, dtype: torch.dtype | None = None) -> None:
+        """Without a `dtype` it has the model's."""
         super().__init__()
+        self.dtype = dtype
         self.layer_name = name
         self.width = width
         self.kv_cache = torch.tensor([])
@@ -67,6 +72,6 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
                 num_kv_heads=1,
                 max_tp_shards=1,
                 head_size=self.width,
-                dtype=vllm_config.model_config.dtype,
+                dtype=self.dtype or vllm_config.model_config.dtype,
             )
         )

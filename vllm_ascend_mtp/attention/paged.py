@@ -14,6 +14,7 @@ from vllm.distributed.parallel_state import GroupCoordinator
 from vllm_ascend_mtp.attention.fused import (
     CAUSAL,
     FULL_MASK,
+    TREE,
     Keys,
     Partial,
     Queries,
@@ -27,6 +28,7 @@ from vllm_ascend_mtp.graphs import acl, torchair
 
 # Not -inf: a merge of nothing but empty parts, as for padding, is then still defined.
 _EMPTY_LSE = -1e30
+_PER_TOKEN_AND_HEAD = 3
 
 
 def attend_paged(
@@ -98,13 +100,9 @@ def over_cache(
     queries: Queries, cache: Keys, metadata: PagedMetadata, scale: float, with_lse: bool
 ) -> Partial:
     """`[requests, width, heads, D]` queries over this rank's cache alone."""
-    if isinstance(metadata.lengths, torch.Tensor):
-        operator = partial(torchair.paged_attention, metadata.lengths)
-    else:
-        operator = partial(acl.paged_attention, metadata.lengths)
     _, block_size, kv_heads, _ = cache.key.shape
     return _attend(
-        operator,
+        _paged_operator(metadata),
         queries,
         each(cache, lambda part: part.flatten(2)),
         block_table=metadata.block_table,
@@ -114,6 +112,46 @@ def over_cache(
         return_softmax_lse=with_lse,
         **_masking(metadata),
     )
+
+
+def over_int8_cache(
+    queries: Queries, cache: Keys, cache_scale: torch.Tensor, metadata: PagedMetadata, scale: float
+) -> torch.Tensor:
+    """Int8 `[tokens, heads, D]` queries, over latents and ropes that lie in strips."""
+    heads, masking = queries.query.shape[1], _causal(metadata)
+    queries = pad_heads(each(queries, metadata.to_rows))
+    shape = queries.query.shape
+    if metadata.mask is not None:
+        window = metadata.window_mask
+        assert window is not None
+        queries = each(queries, lambda part: part.view(*window.shape[:2], -1, part.shape[-1]))
+        masking = {"sparse_mode": TREE, "atten_mask": window}
+    query, rope, scales = queries
+    assert scales is not None
+    out, _ = _paged_operator(metadata)(
+        query=query,
+        query_rope=rope,
+        **cache._asdict(),
+        num_query_heads=query.shape[2],
+        num_key_value_heads=1,
+        input_layout="BSND",
+        block_table=metadata.block_table,
+        block_size=cache.key.shape[3],
+        softmax_scale=scale,
+        return_softmax_lse=False,
+        query_quant_mode=_PER_TOKEN_AND_HEAD,
+        dequant_scale_query=scales.squeeze(-1),
+        dequant_scale_key=cache_scale,
+        dequant_scale_value=cache_scale,
+        **masking,
+    )
+    return out.view(shape).flatten(0, 1)[:, :heads]
+
+
+def _paged_operator(metadata: PagedMetadata) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    if isinstance(metadata.lengths, torch.Tensor):
+        return partial(torchair.paged_attention, metadata.lengths)
+    return partial(acl.paged_attention, metadata.lengths)
 
 
 def over_own(queries: Queries, keys: Keys, scale: float, **masking: Any) -> Partial:

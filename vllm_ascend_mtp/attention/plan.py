@@ -25,6 +25,8 @@ class PagedMetadata:
     sees_nothing: torch.Tensor | None
     """`[rows, width]`, true where a query sees nothing in this rank's shard."""
     causal_mask: torch.Tensor
+    window_mask: torch.Tensor | None = None
+    """In place of `mask`, for an int8 cache."""
 
     @property
     def num_tokens(self) -> int:
@@ -52,6 +54,9 @@ class ContextChunk:
     queries: torch.Tensor
     query_ends: list[int]
     key_ends: list[int]
+    blocks: torch.Tensor | None = None
+    entries: torch.Tensor | None = None
+    """For a cache that is read by whole blocks: those blocks, and the entries wanted of them."""
 
 
 @dataclass

@@ -31,7 +31,7 @@ Entries = tuple[torch.Tensor, torch.Tensor]
 def attend_prefill(
     queries: Queries,
     own: Entries,
-    cache: Entries,
+    read: Callable[[ContextChunk], Entries],
     expand: Callable[[torch.Tensor, torch.Tensor], Keys],
     metadata: PrefillMetadata,
     scale: float,
@@ -46,7 +46,7 @@ def attend_prefill(
 
     def add(chunk: ContextChunk) -> None:
         """A function, so that one chunk's tensors are freed before the next one's are made."""
-        entries = _gather(cache, chunk)  # Even if no query here needs it, another rank's may.
+        entries = _from_all_shards(read(chunk), chunk)  # Another rank's queries may need it.
         if not chunk.query_ends:
             return
         picked = chunk.queries
@@ -72,11 +72,16 @@ def reserve_workspace(queries: torch.Tensor, context_tokens: int, key_width: int
     queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())
 
 
-def _gather(cache: Entries, chunk: ContextChunk) -> Entries:
+def gather(cache: Entries, chunk: ContextChunk) -> Entries:
     first, second = (part.new_empty(chunk.size, *part.shape[2:]) for part in cache)
     torch_npu.npu_gather_pa_kv_cache(
         *cache, chunk.block_table, chunk.counts, first, second, seq_offset=chunk.offsets
     )
+    return first, second
+
+
+def _from_all_shards(entries: Entries, chunk: ContextChunk) -> Entries:
+    first, second = entries
     if chunk.keep is None:
         return first, second
     # Context is attended to without a mask, so the shards' entries need no reordering.

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.mla import MLAModules
 
 from vllm_ascend_mtp.attention.fused import Queries
 from vllm_ascend_mtp.attention.indexer import Rows
-from vllm_ascend_mtp.attention.prefill import Entries
+from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
@@ -22,12 +22,13 @@ Quantized = tuple[Tensor, Tensor]
 """Int8 rows, and an fp32 scale for each."""
 
 
-def fits_prolog(parts: MLAModules, heads: int) -> bool:
+def fits_prolog(parts: MLAModules, heads: int, cache: Latents) -> bool:
     down, up = parts.fused_qkv_a_proj, parts.q_b_proj
     if down is None or down.bias is not None or down.tp_size > 1:
         return False
     sizes = down.input_size in _HIDDEN_SIZES and up.input_size in _QUERY_RANKS and heads in _HEADS
-    return sizes and (up.weight.dtype == torch.int8 or down.weight.dtype != torch.int8)
+    int8_down, int8_up = (each.weight.dtype == torch.int8 for each in (down, up))
+    return sizes and int8_up >= int8_down and int8_up + int8_down >= cache.int8_matrices
 
 
 class Tiled(torch.nn.Module):
@@ -81,14 +82,15 @@ class Prolog(torch.nn.Module):
         key_up: Tensor,
         cos_sin: list[Tensor],
         slots: Tensor,
-        cache: Entries,
+        cache: Latents,
         with_latent: bool,
     ) -> tuple[Queries, Rows]:
         """Writes the cache. Returns absorbed queries and, if asked, the latent behind them."""
         rows, row_scales = inputs
         cos, sin = (part.flatten(1) for part in cos_sin)
         query_norm, entry_norm = self._parts.q_a_layernorm, self._parts.kv_a_layernorm
-        query, query_rope, _, latent, latent_scales = torch_npu.npu_mla_prolog_v3(
+        caches, options = cache.for_prolog()
+        query, query_rope, query_scales, latent, latent_scales = torch_npu.npu_mla_prolog_v3(
             rows,
             self.query_down.weight,
             self.query_up.weight,
@@ -98,7 +100,7 @@ class Prolog(torch.nn.Module):
             entry_norm.weight,
             sin,
             cos,
-            *cache,
+            *caches,
             cache_index=slots,
             dequant_scale_x=None if row_scales is None else row_scales[:, None],
             dequant_scale_w_dq=self.query_down.scale,
@@ -108,6 +110,8 @@ class Prolog(torch.nn.Module):
             rmsnorm_epsilon_ckv=entry_norm.variance_epsilon,
             query_norm_flag=with_latent,
             weight_quant_mode=(self.query_up.scale is not None) + (row_scales is not None),
+            **options,
         )
         scales = None if self.query_up.scale is None else latent_scales.view(-1)
-        return Queries(query, query_rope), Rows(latent, scales)
+        queries = Queries(query, query_rope, query_scales if query.dtype == torch.int8 else None)
+        return queries, Rows(latent, scales)

@@ -13,20 +13,24 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_mtp.attention import sparse_shards
 from vllm_ascend_mtp.attention.builder import cache_shard
-from vllm_ascend_mtp.attention.fused import Keys, Queries, pad_heads
+from vllm_ascend_mtp.attention.fused import Queries, pad_heads
 from vllm_ascend_mtp.attention.indexer import (
     NO_ENTRY,
     Angles,
     Indexer,
     IndexQueries,
+    Int8Indexer,
     Projections,
     Rows,
 )
+from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata
+from vllm_ascend_mtp.config.caches import is_int8_indexer
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
 from vllm_ascend_mtp.graphs.streams import side_by_side
 
 _ABSORBED = 2
+_PER_TILE = 2
 
 
 def drafts_share_selection(config: VllmConfig) -> bool:
@@ -45,7 +49,8 @@ class SparseAttention:
         self._shard = cache_shard(config)
         self._projections = None
         if (stock := parts.indexer) is not None:  # Other layers take an earlier one's selection.
-            self._indexer = Indexer(stock.k_cache.prefix, stock.head_dim, stock.topk_tokens)
+            kind = Int8Indexer if is_int8_indexer(config, prefix) else Indexer
+            self._indexer = kind(stock.k_cache.prefix, stock.head_dim, stock.topk_tokens)
             self._projections = Projections(stock, parts.indexer_rotary_emb)
             del stock.indexer_op, stock.k_cache
 
@@ -76,7 +81,7 @@ class SparseAttention:
             if plan.split:
                 keys = get_pcp_group().all_gather(keys, dim=0)
             indexer.remember(keys[: len(places)], places[: len(keys)])
-            return projections.weights(hidden_states)
+            return projections.weights(hidden_states).to(indexer.weights_dtype or keys.dtype)
 
         def ask() -> tuple[Queries, torch.Tensor]:
             queries, latent = project()
@@ -103,38 +108,41 @@ class SparseAttention:
         return best
 
     def attend(
-        self, queries: Queries, cache: Keys, metadata: SparseMetadata, scale: float
+        self, queries: Queries, cache: Latents, metadata: SparseMetadata, scale: float
     ) -> torch.Tensor:
         assert metadata.selection is not None
         if self._shard.size > 1:
             return sparse_shards.attend(queries, cache, metadata.selection, scale)
-        padded = pad_heads(queries)
-        out = torch_npu.npu_sparse_flash_attention(
-            padded.query,
-            cache.key,
-            cache.value,
-            metadata.selection,
-            scale,
-            block_table=metadata.block_table,
-            actual_seq_lengths_query=metadata.query_ends,
-            actual_seq_lengths_kv=metadata.lengths,
-            query_rope=padded.query_rope,
-            key_rope=cache.key_rope,
-            layout_query="TND",
-            layout_kv="PA_BSND",
-            attention_mode=_ABSORBED,
-        )[0]
+        (query, rope, _), (key, value, key_rope) = pad_heads(queries), cache.keys
+        assert rope is not None
+        given = key, value, metadata.selection, scale
+        options = {
+            "block_table": metadata.block_table,
+            "actual_seq_lengths_query": metadata.query_ends,
+            "actual_seq_lengths_kv": metadata.lengths,
+            "layout_query": "TND",
+            "layout_kv": "PA_BSND",
+            "attention_mode": _ABSORBED,
+        }
+        if key_rope is None:  # It lies in the int8 rows.
+            out = torch_npu.npu_kv_quant_sparse_flash_attention(
+                torch.cat([query, rope], dim=-1), *given, _PER_TILE, _PER_TILE, **options
+            )
+        else:
+            out = torch_npu.npu_sparse_flash_attention(
+                query, *given, query_rope=rope, key_rope=key_rope, **options
+            )[0]
         return out[:, : queries.query.shape[1]]
 
     def reserve_workspace(self, queries: torch.Tensor) -> None:
         """For vLLM's memory profile, which runs no attention.
 
-        A pass holds absorbed queries, their results and a transposed copy, and up to two selections
-        beside the indexer's queries and angles. Under DCP there are two runs' copies of entries.
+        A pass holds absorbed queries, their results and two copies, and up to two selections
+        beside the indexer's queries and angles. DCP adds three copies of a run's entries.
         """
         tokens, heads, _ = queries.shape
         entry = sum(MLA_SIZES.values())
-        size = tokens * (3 * heads * entry + 4 * self._top_k + 3 * 64 * 128 + 4096)
+        size = tokens * (4 * heads * entry + 4 * self._top_k + 3 * 64 * 128 + 4096)
         if self._shard.size > 1:
-            size += 2 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k * entry
+            size += 3 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k * entry
         queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())

@@ -15,6 +15,7 @@ from vllm.distributed import get_dcp_group
 
 from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries, each, merge
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
+from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.attention.paged import across_shards, over_own
 from vllm_ascend_mtp.attention.plan import SparseMetadata
 
@@ -42,17 +43,16 @@ def select(
     return torch.cat(runs)[:, None]
 
 
-def attend(queries: Queries, cache: Keys, selection: torch.Tensor, scale: float) -> torch.Tensor:
+def attend(queries: Queries, cache: Latents, selection: torch.Tensor, scale: float) -> torch.Tensor:
     runs = [_attend(queries, cache, selection[run], run, scale) for run in _runs(len(selection))]
     return torch.cat(runs)
 
 
 def _attend(
-    queries: Queries, cache: Keys, slots: torch.Tensor, run: slice, scale: float
+    queries: Queries, cache: Latents, slots: torch.Tensor, run: slice, scale: float
 ) -> torch.Tensor:
-    assert cache.key_rope is not None
     hidden = slots == NO_ENTRY
-    latents, ropes = (_entries(part, slots[:, 0]) for part in (cache.key, cache.key_rope))
+    latents, ropes = cache.at(slots[:, 0].clamp(min=0))
     over_copies = partial(
         over_own,
         keys=Keys(latents, latents, ropes),
@@ -76,20 +76,12 @@ def _select(
     # All int32: masking an int64 tensor would go to the AI CPU.
     slots = table.gather(1, (found // block_size).long()) * block_size + found % block_size
 
-    keys = indexer.keys_at(slots).float()
-    scores = queries.weights[:, None].float() @ (queries.query.float() @ keys.mT).relu()
+    scores = indexer.scores(queries, slots)
     dcp = get_dcp_group()
-    all_scores = dcp.all_gather(scores[:, 0].masked_fill(absent, -torch.inf), dim=1)
+    all_scores = dcp.all_gather(scores.masked_fill(absent, -torch.inf), dim=1)
     winners = all_scores.topk(indexer.top_k).indices
     won = torch.zeros_like(all_scores).scatter(1, winners, 1.0).chunk(dcp.world_size, dim=1)
     return slots.masked_fill(absent | (won[dcp.rank_in_group] == 0), NO_ENTRY)
-
-
-def _entries(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """`[tokens, top k, 1, D]`."""
-    return (
-        cache.flatten(0, 1).index_select(0, slots.clamp(min=0).flatten()).unflatten(0, slots.shape)
-    )
 
 
 def _runs(tokens: int) -> list[slice]:

@@ -13,6 +13,7 @@ import torch
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.plan import PagedMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.shard import Integers, Shard
+from vllm_ascend_mtp.attention.window import Window
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
@@ -71,7 +72,8 @@ class Visibility:
         torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
         table = block_table[:, : self.table_width].contiguous()
         sees_nothing = positions < first_held if sharded else None
-        return PagedMetadata(width, table, lengths, mask, sees_nothing, self._causal)
+        window = lengths.mask(positions) if isinstance(lengths, Window) else None
+        return PagedMetadata(width, table, lengths, mask, sees_nothing, self._causal, window)
 
     def sparse_metadata(self, positions: torch.Tensor, block_table: torch.Tensor) -> SparseMetadata:
         """The sparse operators take lengths from the device, and need no mask."""

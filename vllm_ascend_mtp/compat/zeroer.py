@@ -19,23 +19,37 @@ _LARGEST_PAGE = 8192
 
 
 class BlockZeroer:
-    """Zeroes blocks in every layer with one operator, since all caches lie in one allocation."""
+    """Zeroes blocks in many layers with one operator, since all caches lie in one allocation."""
 
     def __init__(self, caches: Sequence[torch.Tensor], zeros: torch.Tensor) -> None:
         """Each cache is `[blocks, parts, ...]`, and a block's part is contiguous."""
-        parts = [part for cache in caches for part in cache.unbind(1)]
+        # Int8 caches and their scales go by themselves, or their odd sizes would shrink all pages.
+        kinds: dict[int, list[torch.Tensor]] = {}
+        for cache in caches:
+            is_usual = cache.dtype == zeros.dtype and cache.shape[-1] > 1
+            kinds.setdefault(0 if is_usual else cache.shape[-1], []).extend(cache.unbind(1))
+        self._pools = [_Pool(parts, zeros) for parts in kinds.values()]
+
+    def zero(self, blocks: list[int]) -> None:
+        for pool in self._pools if blocks else ():
+            pool.zero(blocks)
+
+
+class _Pool:
+    def __init__(self, parts: list[torch.Tensor], zeros: torch.Tensor) -> None:
+        parts = [part.view(zeros.dtype) for part in parts]
         facts = np.array([(p.storage_offset(), p.stride(0), p[0].numel()) for p in parts])
+        start = int(facts[:, 0].min())
+        facts[:, 0] -= start
         page = math.gcd(_LARGEST_PAGE, *facts.flat)
         firsts, strides, counts = (facts // page).T
         self._pages = ranges(firsts, counts)
         self._strides = np.repeat(strides, counts)
-        pages = caches[0].untyped_storage().nbytes() // (page * zeros.element_size())
-        self._pool = caches[0].as_strided((pages, page), (page, 1), 0)
-        self._zeros = zeros.view(-1, page)
+        pages = (parts[0].untyped_storage().nbytes() // zeros.element_size() - start) // page
+        self._pool = parts[0].as_strided((pages, page), (page, 1), start)
+        self._zeros = zeros[: len(zeros) // page * page].view(-1, page)
 
     def zero(self, blocks: list[int]) -> None:
-        if not blocks:
-            return
         pages = (self._pages + self._strides * np.array(blocks)[:, None]).reshape(-1, 1)
         on_device = async_tensor_h2d(pages, device=self._pool.device, dtype=torch.int32)
         for some in on_device.split(len(self._zeros)):

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +15,14 @@ from torch import Tensor
 from vllm_ascend_mtp.attention import fused
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Partial, Queries, each
+from vllm_ascend_mtp.attention.latents import ScaledLatents
 from vllm_ascend_mtp.attention.paged import over_cache, over_own
 from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata, SparseMetadata
-from vllm_ascend_mtp.attention.prefill import attend_prefill
+from vllm_ascend_mtp.attention.prefill import attend_prefill, gather
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.attention.window import Window
+from vllm_ascend_mtp.config.caches import has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.graphs.acl import HostLengths
@@ -29,6 +33,7 @@ from vllm_ascend_mtp.vision.attention import attend_within_tiles
 # The most keys that the kernels take at a time.
 _MLA_TILE, _GQA_TILE = 512, 8192
 _SCALE = 0.05
+_LEVEL = 1 / 32
 
 
 def paged(bench: Bench) -> None:
@@ -45,8 +50,9 @@ def paged(bench: Bench) -> None:
     firsts = np.array([tile + 18, 2, 127])
     near = (np.append(firsts, [tile, bound])[:, None] + np.arange(-2, most + 1)).ravel()
     places = torch.from_numpy(np.unique(near.clip(0, visibility.max_entries - 1)))
-    entries = _entries(bench, 3, len(places))
+    entries = _on_levels(_entries(bench, 3, len(places)))
     cache, table = _paged(bench, entries, places, visibility.table_width)
+    scaled = _in_strips(bench, cache) if has_int8_latents(bench.config) else None
     held = shard.position(torch.arange(visibility.max_entries))
 
     for requests, width in itertools.product((1, 3), _widths(bench)):
@@ -64,6 +70,14 @@ def paged(bench: Bench) -> None:
         mine = each(entries, lambda part: part[:requests])  # noqa: B023
         lse = got.lse if shard.size > 1 else None
         _expect(bench, got.out, queries, mine, seen[..., places], zeros, lse)
+        if scaled is not None:
+            if masked:
+                window = Window(width, bench.heads, requests, visibility.max_entries, bench.device)
+                window.place(starts + width - 1)
+                rows = visibility.rows(bench.put(positions), table[:requests], window)
+            tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
+            out = scaled.attend(tokens, None, rows, _SCALE).unflatten(0, (requests, width))
+            _expect(bench, out, queries, mine, seen[..., places], zeros, rounded=True)
         if rows.needs_own_keys:
             causal = {"sparse_mode": fused.CAUSAL, "atten_mask": rows.causal_mask}
             seen = torch.ones(requests, width, width).tril().bool()
@@ -119,7 +133,12 @@ def prefill(bench: Bench) -> None:
     offsets, counts = bench.put(torch.tensor([[bench.block_size], [context]]).int())
     second = bench.put(torch.arange(*ends))
     chunk = ContextChunk(table, offsets, counts, context, None, second, [len(second)], [context])
-    inputs = each(queries, bench.put), stored(each(own, bench.put)), stored(cache), expand
+    inputs = (
+        each(queries, bench.put),
+        stored(each(own, bench.put)),
+        functools.partial(gather, stored(cache)),
+        expand,
+    )
     for subject, chunks in ("Prefill attention", []), ("Attention to gathered context", [chunk]):
         bench.begin(subject)
         seen[TOKENS:, ends[-1] :] = bool(chunks)
@@ -132,8 +151,10 @@ def selected(bench: Bench) -> None:
     bench.begin("Sparse attention")
     top_k, width = bench.text.index_topk, _widths(bench)[-1]
     lengths = torch.tensor([top_k + 100, width + 1])
-    entries = _entries(bench, 2, top_k + 100)
-    cache, table = _paged(bench, entries, torch.arange(top_k + 100))
+    stored = entries = _on_levels(_entries(bench, 2, top_k + 100))
+    if has_int8_latents(bench.config):
+        stored, entries = _packed(bench, entries)
+    cache, table = _paged(bench, stored, torch.arange(top_k + 100))
     visible = torch.arange(top_k + 100) <= (lengths[:, None] + torch.arange(-width, 0))[..., None]
     best = bench.random(*visible.shape).masked_fill(~visible, -torch.inf).topk(top_k)
     seen = torch.zeros_like(visible).scatter(-1, best.indices, True) & visible
@@ -142,8 +163,8 @@ def selected(bench: Bench) -> None:
     rows = SparseMetadata(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
     rows.selection = bench.put(selection.int())
     tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
-    layer = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")
-    out = layer.attend(tokens, cache, rows, _SCALE).unflatten(0, (2, width))
+    layer: Any = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")
+    out = layer.attend(tokens, SimpleNamespace(keys=cache), rows, _SCALE).unflatten(0, (2, width))
     _expect(bench, out, queries, entries, seen)
 
 
@@ -176,8 +197,37 @@ def _queries(bench: Bench, *shape: int) -> Queries:
 
 
 def _entries(bench: Bench, *shape: int) -> Keys:
-    latents, ropes = _queries(bench, *shape, bench.model.get_num_kv_heads(bench.parallel))
+    latents, ropes, _ = _queries(bench, *shape, bench.model.get_num_kv_heads(bench.parallel))
     return Keys(latents, bench.random(*latents.shape) if ropes is None else latents, ropes)
+
+
+def _on_levels(entries: Keys) -> Keys:
+    """Keys that an int8 cache holds exactly."""
+    key = (entries.key / _LEVEL).round().clamp(-127, 127) * _LEVEL
+    return Keys(key, entries.value if entries.key_rope is None else key, entries.key_rope)
+
+
+def _packed(bench: Bench, entries: Keys) -> tuple[Keys, Keys]:
+    """A sparse layer's int8 rows, with unlike scales, and the entries that they stand for."""
+    assert entries.key_rope is not None
+    levels = (entries.key / _LEVEL).unflatten(-1, (4, -1))
+    scales = _LEVEL / 2.0 ** (bench.random(*levels.shape[:-1]) > 0)
+    parts = entries.key_rope.to(bench.dtype), scales
+    rows = torch.cat([levels.flatten(-2).char(), *(part.view(torch.int8) for part in parts)], -1)
+    latents = (levels * scales[..., None]).flatten(-2)
+    return Keys(rows, rows), Keys(latents, latents, entries.key_rope)
+
+
+def _in_strips(bench: Bench, cache: Keys) -> ScaledLatents:
+    assert cache.key_rope is not None
+    with bench.device:
+        scaled = ScaledLatents("strips")
+    scaled.load_scale(_LEVEL)
+    levels = (cache.key.cpu() / _LEVEL).char()
+    for layer, part in (scaled.latents, levels), (scaled.ropes, cache.key_rope.cpu()):
+        strips = part.view(*part.shape[:2], -1, 32 // part.element_size()).transpose(1, 2)
+        layer.bind_kv_cache(bench.put(strips.reshape(len(part), 1, bench.block_size, -1)))
+    return scaled
 
 
 def _upload(keys: Keys, upload: Callable[[Tensor], Tensor]) -> Keys:
@@ -216,12 +266,13 @@ def _expect(
     seen: Tensor,
     zeros: Tensor | int = 0,
     lse: Tensor | None = None,
+    rounded: bool = False,
 ) -> None:
     query, key = (
         torch.cat([part for part in parts if part is not None], -1)
         for parts in (queries, (keys.key, keys.key_rope))
     )
     out, total = plain.attend(query, key, keys.value, seen, _SCALE, zeros)
-    bench.expect(got, out)
+    bench.expect(got, out, *[queries.query] * rounded)
     if lse is not None:
         bench.expect(lse.cpu().exp(), total)

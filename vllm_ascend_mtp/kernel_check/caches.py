@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
@@ -10,18 +11,32 @@ import torch
 import torch_npu
 from torch import Tensor
 from vllm.model_executor.layers.mla import MLAModules
+from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend_mtp.attention.indexer import Angles, Indexer, IndexQueries, pairing, rotate
-from vllm_ascend_mtp.attention.mla import AscendLatentAttention, _project_heads
+from vllm_ascend_mtp.attention.fused import each
+from vllm_ascend_mtp.attention.indexer import (
+    Angles,
+    Indexer,
+    IndexQueries,
+    Int8Indexer,
+    pairing,
+    rotate,
+)
+from vllm_ascend_mtp.attention.latents import Latents, PackedLatents, ScaledLatents
+from vllm_ascend_mtp.attention.mla import _project_heads
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.prefill import Entries
 from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
+from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
+from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 
 _BLOCKS = TOKENS + 1
+_LARGEST_LATENT = 5.0
 
 
 def gqa_write(bench: Bench) -> None:
@@ -38,27 +53,25 @@ def latent(bench: Bench) -> None:
     text, heads, put = bench.text, bench.heads, bench.put
     nope, rope, width = text.qk_nope_head_dim, text.qk_rope_head_dim, text.kv_lora_rank
     parts = MLAModules(**dict.fromkeys(field.name for field in fields(MLAModules)))
-    parts.rotary_emb, parts.kv_a_layernorm = SimpleNamespace(is_neox_style=False), bench.norm(width)
-    layer = AscendLatentAttention(
-        bench.hidden, heads, 1.0, nope, rope, text.v_head_dim, text.q_lora_rank, width, parts
-    )
+    parts.kv_a_layernorm = bench.norm(width)
     angles = bench.angles(rope)
     cos, sin = cos_sin = [put(part[:, None]) for part in angles]
-
-    bench.begin("The cache write")
-    compressed = bench.random(TOKENS, width + rope)
-    caches = [_bind(bench, cache) for cache in (layer.latent_cache, layer.rope_cache)]
-    own = layer._write_cache(put(compressed), cos, sin, put(_slots(bench)))
-    # Only a shard attends to entries that it does not store.
-    used = TOKENS - (bench.parallel.decode_context_parallel_size == 1)
-    for cache, got, wanted in zip(caches, own, _entries(parts, compressed, angles), strict=True):
-        _expect_written(bench, cache, wanted)
-        bench.expect(got[:used], wanted[:used])
 
     bench.begin("Interleaved rope")
     x = bench.random(TOKENS, heads, rope)
     got = torch_npu.npu_interleave_rope(put(x[:, :, None]), cos, sin)
     bench.expect(got[:, :, 0], plain.rotate(x, angles, interleaved=True))
+
+    compressed, plan = bench.random(TOKENS, width + rope), AttentionPlan(put(_slots(bench)))
+    wanted = _entries(parts, compressed, angles)
+    # Only a shard attends to entries that it does not store.
+    used = TOKENS - (bench.parallel.decode_context_parallel_size == 1)
+    for cache in _empty_latents(bench):
+        bench.begin("The cache write" if type(cache) is Latents else "The int8 cache write")
+        own = cache.write(put(compressed), parts.kv_a_layernorm, cos, sin, plan)
+        _expect_latents(bench, cache, wanted)
+        for got, entries in zip(own, wanted, strict=True):
+            bench.expect(got[:used], entries[:used])
 
     bench.begin("The batched matmul")
     key_up = bench.random(heads, nope, width)
@@ -67,14 +80,15 @@ def latent(bench: Bench) -> None:
         bench.expect(_project_heads(put(x), put(weight)), torch.einsum("tha,hab->thb", x, weight))
 
     names = "self_attn.fused_qkv_a_proj", "self_attn.q_b_proj"
-    for prefix in bench.layers_unlike_in(*names) if text.q_lora_rank else ():
+    prefixes = bench.layers_unlike_in(*names) if text.q_lora_rank else ()
+    for prefix, cache in ((at, cache) for at in prefixes for cache in _empty_latents(bench)):
         rank, x = text.q_lora_rank, bench.random(TOKENS, bench.hidden)
         parts.fused_qkv_a_proj, down = bench.linear(
             prefix + names[0], bench.hidden, rank, width + rope
         )
         parts.q_b_proj, up = bench.linear(prefix + names[1], rank, heads * (nope + rope))
         parts.q_a_layernorm = bench.norm(rank)
-        if not bench.begin("The MLA prolog", Form.PROLOG, fits_prolog(parts, heads)):
+        if not bench.begin("The MLA prolog", Form.PROLOG, fits_prolog(parts, heads, cache)):
             continue
         query_latent, compressed = down(x).tensor_split([rank], -1)
         query_latent = plain.rms_norm(query_latent, parts.q_a_layernorm)
@@ -83,27 +97,33 @@ def latent(bench: Bench) -> None:
         rounded = [rows for rows, linear in inputs if linear.weight.dtype == torch.int8]
 
         prolog, selects = Prolog(parts), hasattr(text, "index_topk")
-        caches = [_bind(bench, cache) for cache in (layer.latent_cache, layer.rope_cache)]
         rows = prolog.query_down.prepare(put(x))
-        queries, got = prolog(rows, put(key_up), cos_sin, put(_slots(bench)), caches, selects)
+        queries, got = prolog(rows, put(key_up), cos_sin, plan.slot_mapping, cache, selects)
+        absorbed, turned, scales = each(queries, lambda part: part.cpu().float())
+        assert turned is not None
+        if scales is not None:
+            absorbed, turned = absorbed * scales, turned * scales * cache.latents.scale
+            rounded.append(absorbed)
         for pair in (
-            (queries.query, torch.einsum("tha,hab->thb", query[..., :nope], key_up)),
-            (queries.query_rope, plain.rotate(query[..., nope:], angles, interleaved=True)),
+            (absorbed, torch.einsum("tha,hab->thb", query[..., :nope], key_up)),
+            (turned, plain.rotate(query[..., nope:], angles, interleaved=True)),
             *zip(prolog.project(rows)[:2], (query.flatten(1), compressed), strict=True),
         ):
             bench.expect(*pair, *rounded)
         if selects:
-            scales = 1 if got.scales is None else got.scales.cpu()[:, None]
-            bench.expect(got.values.cpu() * scales, query_latent, *rounded)
-        for pair in zip(caches, _entries(parts, compressed, angles), strict=True):
-            _expect_written(bench, *pair, *rounded)
+            sizes = 1 if got.scales is None else got.scales.cpu()[:, None]
+            bench.expect(got.values.cpu() * sizes, query_latent, *rounded)
+        _expect_latents(bench, cache, _entries(parts, compressed, angles), *rounded)
 
 
 def indexer(bench: Bench) -> None:
-    text, put, size = bench.text, bench.put, bench.block_size
-    width, top_k = text.index_head_dim, text.index_topk
+    text, put, width, top_k = (
+        bench.text,
+        bench.put,
+        bench.text.index_head_dim,
+        bench.text.index_topk,
+    )
     interleaved = getattr(text, "indexer_rope_interleave", False)
-    layer = Indexer("index", width, top_k)
 
     bench.begin("The indexer's rope")
     query = bench.random(TOKENS, text.index_n_heads, width)
@@ -115,26 +135,45 @@ def indexer(bench: Bench) -> None:
         bench.expect(got.view(heads.shape), plain.rotate(heads, angles, interleaved))
 
     bench.begin("The indexer's cache write")
-    keys, cache = bench.random(TOKENS, 1, width), _bind(bench, layer.cache)
-    layer.remember(put(keys), AttentionPlan(put(_slots(bench))).places(size))
+    layer, keys = Indexer("index", width, top_k), bench.random(TOKENS, 1, width)
+    cache = _bind(bench, layer.cache)
+    layer.remember(put(keys), AttentionPlan(put(_slots(bench))).places(bench.block_size))
     _expect_written(bench, cache, keys)
 
-    # Of two requests, one has twice the entries that a query selects, and one has few.
     bench.begin("The indexer")
-    blocks, each = 2 * top_k // size + 1, TOKENS // 2
-    keys, weights = bench.random(2 * blocks, 1, size, width), bench.random(*query.shape[:2])
-    layer.cache.bind_kv_cache(put(keys))
-    table, lengths = torch.arange(2 * blocks).flip(0).view(2, -1), torch.tensor([blocks * size, 16])
-    plan = (put(part.int()) for part in (table, torch.tensor([each, TOKENS]), lengths))
-    found = layer.best(IndexQueries(put(query), put(weights)), *plan).cpu().long().view(2, each, -1)
+    _ranks(bench, layer, query, [layer.cache])
+    if has_int8_indexers(bench.config):
+        bench.begin("The int8 indexer")
+        with bench.device, set_default_torch_dtype(bench.dtype):
+            in_int8 = Int8Indexer("index", width, top_k)
+        _ranks(bench, in_int8, query, [in_int8.cache, in_int8.scales], query)
 
-    scores = query.unflatten(0, (2, each)) @ keys[table].view(2, 1, -1, width).mT
-    scores = (weights.view(2, each, -1, 1) * scores.relu()).sum(2)
-    hidden = torch.arange(blocks * size) > (lengths[:, None] + torch.arange(-each, 0))[..., None]
+
+def _ranks(
+    bench: Bench, layer: Indexer, query: Tensor, caches: list[CacheLayer], *rounded: Tensor
+) -> None:
+    """Of two requests, one has twice the entries that a query selects, and one has few."""
+    put, size, top_k, width = bench.put, bench.block_size, layer.top_k, query.shape[-1]
+    blocks, half = 2 * top_k // size + 1, TOKENS // 2
+    keys, weights = bench.random(2 * blocks, 1, size, width), bench.random(*query.shape[:2])
+    for cache in caches:
+        _bind(bench, cache, 2 * blocks)
+    everywhere = AttentionPlan(put(torch.arange(2 * blocks * size))).places(size)
+    layer.remember(put(keys.view(-1, 1, width)), everywhere)
+    table, lengths = torch.arange(2 * blocks).flip(0).view(2, -1), torch.tensor([blocks * size, 16])
+    plan = (put(part.int()) for part in (table, torch.tensor([half, TOKENS]), lengths))
+    queries = IndexQueries(put(query), put(weights).to(layer.weights_dtype or bench.dtype))
+    found = layer.best(queries, *plan).cpu().long().view(2, half, -1)
+
+    scores = query.unflatten(0, (2, half)) @ keys[table].view(2, 1, -1, width).mT
+    scores = (weights.view(2, half, -1, 1) * scores.relu()).sum(2)
+    hidden = torch.arange(blocks * size) > (lengths[:, None] + torch.arange(-half, 0))[..., None]
     scores = torch.cat([scores.masked_fill(hidden, -torch.inf), -torch.inf * scores.abs()], -1)
     # Rounding may swap entries that score alike, so their scores are compared in their place.
     chosen = scores.gather(-1, found % scores.shape[-1]).sort(descending=True).values
-    bench.expect(chosen.nan_to_num(neginf=0), scores.topk(top_k).values.nan_to_num(neginf=0))
+    bench.expect(
+        chosen.nan_to_num(neginf=0), scores.topk(top_k).values.nan_to_num(neginf=0), *rounded
+    )
 
 
 def _slots(bench: Bench) -> Tensor:
@@ -144,9 +183,40 @@ def _slots(bench: Bench) -> Tensor:
     return slots
 
 
-def _bind(bench: Bench, cache: CacheLayer) -> Tensor:
-    cache.bind_kv_cache(bench.put(torch.zeros(_BLOCKS, 1, bench.block_size, cache.width)))
+def _bind(bench: Bench, cache: CacheLayer, blocks: int = _BLOCKS) -> Tensor:
+    zeros = torch.zeros(blocks, 1, bench.block_size, cache.width, dtype=cache.dtype or bench.dtype)
+    cache.bind_kv_cache(zeros.to(bench.device))
     return cache.entries
+
+
+def _empty_latents(bench: Bench) -> Iterator[Latents]:
+    """One of each form that the model's layers have."""
+    config, is_int8 = bench.config, has_int8_latents(bench.config)
+    with bench.device:
+        forms = [Latents("floats")]
+        if is_int8 and is_sparse(config.model_config):
+            forms = [PackedLatents("packed", bench.dtype)]
+        elif is_int8:
+            forms.append(scaled := ScaledLatents("scaled"))
+            scaled.load_scale(_LARGEST_LATENT / 127)
+    for form in forms:
+        for cache in form.children():
+            assert isinstance(cache, CacheLayer)
+            _bind(bench, cache)
+        yield form
+
+
+def _expect_latents(bench: Bench, cache: Latents, wanted: Entries, *rounded: Tensor) -> None:
+    slots = bench.put(torch.arange(_BLOCKS * bench.block_size))
+    if isinstance(cache, ScaledLatents):
+        whole: Any = SimpleNamespace(blocks=slots[:_BLOCKS], entries=slots)
+        stored = cache.context(whole)
+        wanted = wanted[0].clamp(-_LARGEST_LATENT, _LARGEST_LATENT), wanted[1]
+    else:
+        stored = cache.at(slots)
+    rounded += (wanted[0],) * (cache.latents.dtype == torch.int8)
+    for got, entries in zip(stored, wanted, strict=True):
+        _expect_written(bench, got.unflatten(0, (_BLOCKS, -1)), entries, *rounded)
 
 
 def _entries(parts: Any, compressed: Tensor, angles: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ FUSED_PARTS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
-# Scales for a quantized cache, which change no weight. Ours is never quantized.
+# Scales for a quantized cache, which change no weight.
 _CACHE_TYPES = "C8", "FAQuant"
 
 
@@ -47,6 +47,10 @@ class Description:
     types: dict[str, Type]
     """Of each layer's weight, by the layer's name. A layer that is not here is float."""
     is_rotated: bool
+    scaled_caches: frozenset[str] = frozenset()
+    """The attention layers that have a scale for an int8 latent."""
+    int8_indexers: frozenset[str] = frozenset()
+    """The attention layers whose indexers are marked as fit for int8."""
 
     @classmethod
     def parse(cls, entries: dict[str, Any]) -> Description:
@@ -69,7 +73,9 @@ class Description:
                 types[layer] = Type(value)
         if not isinstance(rotated := entries.get("is_rot_used", False), bool):
             refuse(f"is_rot_used in {DESCRIPTION} is {rotated!r}", "Make it true or false")
-        return cls(types, rotated)
+        marked = [name for name, value in entries.items() if value == "INT8_DYNAMIC"]
+        indexers = _layers_with(".indexer.quant_type", marked)
+        return cls(types, rotated, _layers_with(".fa_k.scale", entries), indexers)
 
     @classmethod
     def find(cls, model: str, revision: str | None) -> Description | None:
@@ -108,6 +114,10 @@ class Description:
         if Type.FLOAT in types:
             return Form.FLOAT
         return Form.INT4 if types == {Type.W4A8_DYNAMIC} else Form.DYNAMIC
+
+
+def _layers_with(suffix: str, names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.removesuffix(suffix) for name in names if name.endswith(suffix))
 
 
 def description_file(model: str, revision: str | None) -> str | None:

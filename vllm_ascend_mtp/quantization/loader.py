@@ -17,7 +17,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES
-from vllm_ascend_mtp.quantization.checkpoint import FLOATS, Checkpoint
+from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.quantization.checkpoint import DAMAGED, FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
 from vllm_ascend_mtp.quantization.manifest import needs_of
 from vllm_ascend_mtp.quantization.stored import Stored
@@ -56,6 +57,7 @@ class ModelSlimLoader(DefaultModelLoader):
         self._plan(model, checkpoint, drafts)
         ours = [name for name in checkpoint.own_names if self._is_ours(name, drafts)]
         refuse_strays(checkpoint, ours, self._stored)
+        _load_cache_scales(model, checkpoint)
         self._files = checkpoint.files_with(self._stored)
         super().load_weights(model, model_config)
         if drafts:
@@ -117,6 +119,21 @@ class _RotatedDummyLoader(DummyModelLoader):
             _rotate_before_norm(model)
             model.has_own_lm_head = True
         super().load_weights(model, model_config)
+
+
+def _load_cache_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    caches: list[Any] = [module for module in model.modules() if hasattr(module, "load_scale")]
+    for cache in caches:
+        name, offset = f"{cache.stored_as}.scale", f"{cache.stored_as}.offset"
+        checkpoint.require(name, (1,), FLOATS, "a cache's scale")
+        if not 0 < (scale := checkpoint.read(name).item()) < torch.inf:
+            refuse(f"{name} is {scale}", DAMAGED)
+        if offset in checkpoint and checkpoint.read(offset).any():
+            refuse(
+                f"{offset} is not zero, and int8 attention takes no offset",
+                "Quantize the cache symmetrically, or remove --kv-cache-dtype",
+            )
+        cache.load_scale(scale)
 
 
 def _rotate_before_norm(drafter: Any) -> torch.Tensor:

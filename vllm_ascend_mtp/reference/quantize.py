@@ -46,11 +46,13 @@ def quantize(
     rotate: bool = False,
     shards: int = 1,
     mindie_format: bool = False,
+    cache_scales: bool = False,
 ) -> None:
     """`types` overrides `kind` for the layers that match its patterns, like `*.0.*.o_proj`.
 
     `rotate` turns the residual stream, as QuaRot does. `mindie_format` names files, norms and
-    the model's type as ModelSlim does under `--mindie_format --fa_quant`.
+    the model's type as ModelSlim does under `--mindie_format --fa_quant`. `cache_scales` adds
+    those of an int8 latent cache to the target's layers.
     """
     if kind not in KINDS:
         raise ValueError(f"The kind {kind!r} is not one of {', '.join(KINDS)}.")
@@ -91,6 +93,14 @@ def quantize(
 
     if mindie_format:
         _add_for_mindie(target, config, tensors, description, kind)
+    if cache_scales:
+        header["fa_quant_type"] = "FAKQuant"
+        readers = [n for n in _matrices(original) if n.endswith("kv_b_proj") and drafter not in n]
+        for layer, latents in _calibrate(source, original, readers, drafter).items():
+            scale = latents.abs().max().view(1, 1) / 127
+            for part, tensor in ("scale", scale), ("offset", torch.zeros(1, 1, dtype=torch.int8)):
+                name = layer.replace("kv_b_proj", f"fa_k.{part}")
+                tensors[name], description[name] = tensor, "FAQuant"
     suffix = f"_{kind.lower()}" if mindie_format else ""
     _write_weights(tensors, target, f"quant_model_weight{suffix or 's'}", shards)
     text = json.dumps(description | header, indent=2)

@@ -12,7 +12,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
     MooncakeConnectorMetadata,
     MooncakeXferMetadata,
 )
+from vllm.model_executor.models.utils import extract_layer_index
 
+from vllm_ascend_mtp.attention.mla_cache import CacheLayer
+from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.transfer.mapping import Layout
 
 VERSION = 1
@@ -33,6 +36,7 @@ class Identity:
     """What P and D must share for one's cache to be of use to the other."""
 
     dtype: str
+    """With the caches that are int8, so that a peer of version 0 sees the difference too."""
     block_size: int
     model: str
     version: int = field(default=0, compare=False)
@@ -53,7 +57,7 @@ class Identity:
         facts = described.architectures, sorted(rope.items()), torch.cat(samples).tolist()
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
         return cls(
-            str(described.dtype).removeprefix("torch."),
+            str(described.dtype).removeprefix("torch.") + _int8_caches(config),
             config.cache_config.block_size,
             get_tp_group().broadcast_object(f"{described.architectures[0]} {digest}"),
             VERSION,
@@ -67,6 +71,21 @@ class Identity:
                     f"the {name.replace('_', ' ')} is {getattr(self, name)} on the prefill server "
                     f"and {getattr(theirs, name)} on the decode server, and they must be the same"
                 )
+
+
+def _int8_caches(config: VllmConfig) -> str:
+    """Which of the target's layers have them, and with what scales, is told by a digest."""
+    flags = {"latent": has_int8_latents(config), "indexer": has_int8_indexers(config)}
+    if not any(flags.values()):
+        return ""
+    depth = config.model_config.hf_text_config.num_hidden_layers
+    layers = sorted(
+        (name, layer.scale)
+        for name, layer in config.compilation_config.static_forward_context.items()
+        if isinstance(layer, CacheLayer) and layer.dtype and extract_layer_index(name) < depth
+    )
+    kinds = " and ".join(kind for kind, is_int8 in flags.items() if is_int8)
+    return f" with int8 {kinds} caches {hashlib.sha256(repr(layers).encode()).hexdigest()[:8]}"
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,7 @@ FAMILIES = (
     *("deepseek-v3", "deepseek-v3-wide", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2"),
     PARSER,
 )
+DENSE_MLA = "deepseek-v3", "deepseek-v3-wide", "glm-4-lite"
 QUANTIZED_TYPES = "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"
 
 
@@ -39,11 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=QUANTIZED_TYPES[0],
         help="save it in ModelSlim's format (default type: %(const)s)",
     )
+    parser.add_argument(
+        "--cache-scales",
+        action="store_true",
+        help="with --quantize, add the scales that dense MLA needs for --kv-cache-dtype int8",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.family == PARSER and (arguments.base or arguments.quantize):
         raise CommandError(f"{PARSER} is trained by itself, and takes no --base or --quantize.")
+    if arguments.cache_scales and not (arguments.quantize and arguments.family in DENSE_MLA):
+        raise CommandError(f"--cache-scales needs --quantize, and one of {', '.join(DENSE_MLA)}.")
     # On a busy machine, threads that spin while they wait make training many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with _whole_or_nothing(arguments.directory) as staging:
@@ -56,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
 
             with tempfile.TemporaryDirectory(dir=staging.parent) as in_bf16:
                 _write_storyteller(arguments.family, arguments.base, Path(in_bf16))
-                quantize(Path(in_bf16), staging, arguments.quantize)
+                quantize(
+                    Path(in_bf16), staging, arguments.quantize, cache_scales=arguments.cache_scales
+                )
     print(f"Saved the demo model in {arguments.directory}")
     return 0
 

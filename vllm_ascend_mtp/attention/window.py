@@ -1,0 +1,44 @@
+"""The visibility rule for int8 attention, which takes a mask for its last few keys alone.
+
+That mask has as many keys as a request has queries. All heads read the same latents, so some are
+passed as further queries, which widens it for nothing. The host is ahead of the truth by at most
+the drafts of the one step in flight, and so can end each row's keys within the mask's reach.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from vllm_ascend_mtp.config.caches import MOST_INT8_QUERIES
+from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.graphs.sizes import graph_sizes
+
+
+class Window(HostLengths):
+    def __init__(self, width: int, heads: int, rows: int, limit: int, device: torch.device) -> None:
+        super().__init__()
+        folds = 1 << (min(MOST_INT8_QUERIES // width, heads).bit_length() - 1)
+        self._width, self._size, self._limit = width, width * folds, limit
+        self._ends = torch.full((rows, 1, 1, 1), self._size, dtype=torch.int32, device=device)
+        self._behind = torch.arange(-self._size, 0, dtype=torch.int32).repeat(folds, 1).to(device)
+
+    @classmethod
+    def of(cls, config: VllmConfig, limit: int, device: torch.device) -> Window:
+        heads = config.model_config.get_num_attention_heads(config.parallel_config)
+        rows = graph_sizes(config)[-1]
+        return cls(1 + config.num_speculative_tokens, heads, rows, limit, device)
+
+    def place(self, starts: np.ndarray) -> None:
+        """For rows whose first positions are at most `starts`."""
+        ends = (starts + self._width).clip(self._size, self._limit)
+        self.values = ends.tolist()
+        uploaded = async_tensor_h2d(ends, device=self._ends.device, dtype=torch.int32)
+        self._ends[: len(ends)].view(-1).copy_(uploaded)
+
+    def mask(self, positions: torch.Tensor) -> torch.Tensor:
+        """`[rows, size, size]`, true where a key is hidden."""
+        held = self._ends[: len(positions)] + self._behind
+        return (held > positions.int()[:, :, None, None]).flatten(1, 2)
