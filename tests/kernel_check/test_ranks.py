@@ -22,8 +22,9 @@ pytestmark = [pytest.mark.simulated, pytest.mark.ranks, pytest.mark.slow]
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     arguments, logs = (write_model(folder, "wide"), folder / "store"), [folder / "0", folder / "1"]
+    on_a3 = ENVIRONMENT | {"VLLM_ASCEND_MTP_SIM_CHIP": "Ascend910_9392"}
     ranks = [
-        Preloaded("tests.kernel_check.two_ranks", [*arguments, rank], ENVIRONMENT, ROOT, log, log)
+        Preloaded("tests.kernel_check.two_ranks", [*arguments, rank], on_a3, ROOT, log, log)
         for rank, log in enumerate(logs)
     ]
     try:
@@ -34,7 +35,7 @@ def outcomes(tmp_path_factory):
             rank.wait()
     texts = [log.read_text() for log in logs]
     assert ranks[1].returncode == 0, texts[1]
-    assert "masked_attention, dispatch. Not in use: none" in texts[0]
+    assert "masked_attention, dispatch, shared_in_combine. Not in use: none" in texts[0]
     return [dict(map(json.loads, re.findall("OUTCOME (.*)", text))) for text in texts]
 
 
@@ -44,6 +45,7 @@ def outcomes(tmp_path_factory):
         ("none", []),
         ("wrong dispatch", ["dispatch"]),
         ("wrong combine", ["dispatch"]),
+        ("no shared expert", ["shared_in_combine"]),
         ("refused dispatch", ["dispatch"]),
         ("refused combine", ["dispatch"]),
         ("refused norm", ["norm"]),
@@ -78,7 +80,8 @@ def test_a_server_with_several_faulty_operators_says_so_and_passes_the_judge():
             assert f"{subject} failed its start-up test, so all ranks switch" in server.log
         lines = re.findall(r"Fused forms in use: (.*)\. Not in use: (.*)\.", server.log)
         plain = "norm", "nz_weights", "prolog", "masked_attention", "swiglu_to_int8", "dispatch"
-        assert lines == [("swiglu", ", ".join(f"{form} (withdrawn)" for form in plain))] * 2
+        not_in_use = ", ".join(f"{form} (withdrawn)" for form in plain)
+        assert lines == [("norm_to_int8, swiglu", not_in_use)] * 2
         jobs = [(prompt_ids(length, seed=length), 150) for length in (3, 31, 66, 300)]
         run_trial(server, judge_of(*model), 3, jobs).check()
         text = requests.get(f"{server.url}/metrics", timeout=60).text

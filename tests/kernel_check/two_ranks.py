@@ -24,12 +24,18 @@ from tests.kernel_check.faults import (
 from vllm_ascend_mtp.config.forms import withdrawn
 from vllm_ascend_mtp.kernel_check import verdict
 
+
+def drops_the_shared_expert(arguments, options):
+    options.pop("shared_expert_x", None)
+
+
 FAULTS = {
     # First, while no group is open that one rank could wait to open with the other.
     "refused norm": ("npu_rms_norm", refusal, (1,)),
     "none": (DISPATCH, refusal, ()),
     "wrong dispatch": (DISPATCH, wrong_answer, (1,)),
     "wrong combine": (COMBINE, wrong_answer, (1,)),
+    "no shared expert": (COMBINE, drops_the_shared_expert, (0,)),
     "refused dispatch": (DISPATCH, refusal, (0, 1)),
     "refused combine": (COMBINE, refusal, (0, 1)),
     "refused gating": ("npu_moe_gating_top_k", refusal, (1,)),

@@ -75,6 +75,7 @@ def test_logprobs_match(shape, flags, env, demo_model, tmp_path):
     with Server(tmp_path, *CHUNKED, *FEW_GRAPHS, *flags, env=env) as server:
         if env is A3 and simulating():
             assert set(server.rpc("chip")) == set(A3.values())
+            assert "shared_in_combine. Not in use" in server.log
         for length in (1, 120, 300):
             prompt = [rng.randrange(384) for _ in range(length)]
             (choice,) = server.choices(prompt, 20, logprobs=0, temperature=1, seed=0)

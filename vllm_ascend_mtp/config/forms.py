@@ -13,6 +13,7 @@ class Form(StrEnum):
     NZ_WEIGHTS = "nz_weights"
     SWIGLU_TO_INT8 = "swiglu_to_int8"
     DISPATCH = "dispatch"
+    SHARED_IN_COMBINE = "shared_in_combine"
 
 
 withdrawn: dict[Form, str] = {}

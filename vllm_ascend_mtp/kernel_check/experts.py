@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,12 +36,19 @@ def local(bench: Bench) -> None:
         )
 
 
-def dispatch(bench: Bench, int8: bool) -> None:
-    if int8 in [bits < 16 for bits, _ in _expert_bits(bench)]:
-        runner = bench.moe
-        if bench.begin("Expert dispatch", Form.DISPATCH, runner._most_dispatched > 0):
-            tokens, everyone = min(runner._most_dispatched, TOKENS), slice(None)
-            _route(bench, runner, runner._dispatch_and_combine, int8, everyone, tokens)
+def dispatch(bench: Bench, int8: bool, adds: bool) -> None:
+    """With `adds`, combine is given a shared expert's rows."""
+    runner = bench.moe
+    if int8 not in [bits < 16 for bits, _ in _expert_bits(bench)]:
+        return
+    if adds:
+        fits = runner._combine_adds and bench.shared_width
+        runs = fits and bench.begin("Combine with a shared expert", Form.SHARED_IN_COMBINE)
+    else:
+        runs = bench.begin("Expert dispatch", Form.DISPATCH, runner._most_dispatched > 0)
+    if runs:
+        tokens, everyone = min(runner._most_dispatched, TOKENS), slice(None)
+        _route(bench, runner, runner._dispatch_and_combine, int8, everyone, tokens, adds)
 
 
 def shared(bench: Bench) -> None:
@@ -154,7 +162,13 @@ def _products(bench: Bench, moe: Any, up_bits: int, down_bits: int) -> None:
 
 
 def _route(
-    bench: Bench, runner: Any, run: Any, int8: bool, counted: slice, tokens: int = TOKENS
+    bench: Bench,
+    runner: Any,
+    run: Any,
+    int8: bool,
+    counted: slice,
+    tokens: int = TOKENS,
+    adds: bool = False,
 ) -> None:
     """Each expert only multiplies by gains of its own, so that all of them can take part."""
     experts, (first, end) = runner.moe_config.num_experts, runner._local_experts
@@ -178,4 +192,7 @@ def _route(
     logits = logits.to(bench.device)
     shares = _by_expert(route(runner.routed_experts, logits), experts)
     wanted = x * (shares[:, counted] @ gains[counted])
+    if adds:
+        shared_rows = bench.random(tokens, bench.hidden)
+        run, wanted = partial(run, shared=partial(bench.put, shared_rows)), wanted + shared_rows
     bench.expect(run(bench.put(x), logits), wanted, *[x] * int8)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from itertools import product
 
 import torch
 import torch_npu
@@ -95,8 +96,9 @@ def _try_forms(config: VllmConfig, device: torch.device) -> dict[Form, str | Non
         if not _all_pass(_first_fault(bench, _local_checks(config))):
             return None
         # Ranks meet inside dispatch, so none starts it before all have come this far.
-        for int8 in (False, True) if Dispatch.of(config, torch_npu.npu.get_device_name()) else ():
-            fault = _first_fault(bench, [partial(experts.dispatch, int8=int8)])
+        dispatches = Dispatch.of(config, torch_npu.npu.get_device_name())
+        for adds, int8 in product((False, True), repeat=2) if dispatches else ():
+            fault = _first_fault(bench, [partial(experts.dispatch, int8=int8, adds=adds)])
             _await_the_others(fault)
             if not _all_pass(fault):
                 return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.streams import side_by_side
-from vllm_ascend_mtp.moe.exchange import Dispatch, dispatch_group_name
+from vllm_ascend_mtp.moe.exchange import Dispatch, dispatch_group_name, is_a3
 from vllm_ascend_mtp.moe.experts import COUNTS, Experts, matrices
 from vllm_ascend_mtp.moe.routing import check_routing, route, sort_by_expert, sum_by_token
 from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused
@@ -33,7 +34,7 @@ MOST_GATHERED_TOKENS = 16384
 
 
 class AscendMoERunner(MoERunner):
-    """vLLM still adds the shared experts' result and sums over the TP ranks."""
+    """vLLM still sums over the TP ranks, and adds a shared expert that combine has not."""
 
     routed_scaling_factor: float
 
@@ -57,7 +58,7 @@ class AscendMoERunner(MoERunner):
         self._token_holders = self._groups_with_other_tokens()
         holders = math.prod(group.world_size for group in self._token_holders)
         self._gathered_run = max(_gathered_at_once(get_current_vllm_config()) // holders, 1)
-        self._most_dispatched = 0
+        self._most_dispatched, self._combine_adds = 0, False
         dispatch = Dispatch.of(get_current_vllm_config(), torch_npu.npu.get_device_name())
         # Ranks that shared a token would each get its whole result, which vLLM would then add up.
         if dispatch and holders == dispatch.ranks and Form.DISPATCH not in withdrawn:
@@ -102,6 +103,9 @@ class AscendMoERunner(MoERunner):
         if self._most_dispatched:
             rank, self._algorithm = self.moe_config.ep_rank, dispatch.algorithm
             self._layout = dispatch_group_name(), dispatch.ranks, rank, dispatch.experts
+            # Only A3's combine takes the shared expert's rows, and it adds them unscaled.
+            fits = is_a3(dispatch.chip) and self.routed_scaling_factor == 1
+            self._combine_adds = fits and Form.SHARED_IN_COMBINE not in withdrawn
 
     def _groups_with_other_tokens(self) -> list[GroupCoordinator]:
         if self.moe_config.is_sequence_parallel:
@@ -116,8 +120,6 @@ class AscendMoERunner(MoERunner):
         self, tokens: torch.Tensor, router_logits: torch.Tensor, shared_input: torch.Tensor, *_: Any
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         def routed() -> torch.Tensor:
-            # Where the gate is ours, only the tokens are padded and travel, and it runs after.
-            inputs = (tokens, router_logits) if self.gate is None else (tokens,)
             if self._token_holders:
                 return self._run_across_ranks(*inputs)
             return self._run_local_experts(*inputs)
@@ -126,8 +128,16 @@ class AscendMoERunner(MoERunner):
             mlp = self._shared_experts._layer
             return run_fused(mlp, shared_input) if self._fuses_shared else mlp(shared_input)
 
+        # Where the gate is ours, only the tokens are padded and travel, and it runs after.
+        inputs = (tokens, router_logits) if self.gate is None else (tokens,)
         if self._shared_experts is None:
             return routed()
+        across = get_forward_context().dp_metadata  # With it, the ranks' tokens may need padding.
+        if self._combine_adds and across is None and len(tokens) <= self._most_dispatched:
+            return self._dispatch_and_combine(*inputs, shared=shared)
+        return self._beside(shared, routed)
+
+    def _beside(self, shared: Callable[[], Any], routed: Callable[[], Any]) -> tuple[Any, Any]:
         if self._settings.multistream_overlap_shared_expert:
             return side_by_side(shared, routed)
         return shared(), routed()
@@ -176,7 +186,16 @@ class AscendMoERunner(MoERunner):
         )
         return sum_by_token(self._experts(rows, row_scales, counts), row_of_choice, weights)
 
-    def _dispatch_and_combine(self, tokens: torch.Tensor, *logits: torch.Tensor) -> torch.Tensor:
+    def _dispatch_and_combine(
+        self, *inputs: torch.Tensor, shared: Callable[[], torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        if shared is None:
+            return self._dispatch(*inputs)()
+        rows, combine = self._beside(shared, partial(self._dispatch, *inputs))
+        return combine(shared_expert_x=rows)
+
+    def _dispatch(self, tokens: torch.Tensor, *logits: torch.Tensor) -> Callable[..., torch.Tensor]:
+        """Runs the experts where they are. Returns the call that brings their results back."""
         weights, ids = self._route(tokens, *logits)
         # A2 weighs the experts' outputs by what dispatch carried along; A3 has no use for that.
         on_a2 = bool(self._algorithm)
@@ -191,7 +210,8 @@ class AscendMoERunner(MoERunner):
                 comm_alg=self._algorithm,
             )
         )
-        return torch_npu.npu_moe_distribute_combine_v2(
+        return partial(
+            torch_npu.npu_moe_distribute_combine_v2,
             self._experts(rows, row_scales, counts),
             ids,
             assist,
