@@ -11,6 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import migration, refusals, variables
+from vllm_ascend_mtp.config.caches import configure_caches
 from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.profiler import check_profiler
@@ -164,6 +165,7 @@ class AscendPlatform(Platform):
         migration.migrate_config(vllm_config)
         refusals.check(vllm_config)
         check_profiler(vllm_config.profiler_config)
+        configure_caches(vllm_config)
         configure_micro_batches(vllm_config)
         Settings.of(vllm_config).finegrained_tp_config.check(vllm_config)
 

@@ -60,7 +60,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "ascend_compilation_config": _NO_PASSES,
         "ascend_fusion_config": _NO_PASSES,
         "ascend_scheduler_config": _SCHEDULER,
-        "c8_enable_reshape_optim": ignored("It tunes writes to an int8 cache, and there is none"),
+        "c8_enable_reshape_optim": ignored("One operator writes the int8 indexer cache"),
         "enable_balance_scheduling": _BALANCE,
         "enable_cpu_binding": ignored("The plugin pins no process to a CPU. Use numactl for that"),
         "enable_dsa_cp": ignored(
@@ -72,8 +72,8 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "enable_kv_nz": _CACHE_LAYOUT,
         "enable_mlapo": honoured("Fuses MLA's prolog where the shapes allow. On by default"),
         "enable_shared_expert_dp": ignored("vLLM's model decides how shared experts are sharded"),
-        "enable_sparse_li_c8": ignored("The indexer's cache stays in bf16, at twice the memory"),
-        "enable_sparse_sfa_c8": ignored("The latent cache stays in bf16, at twice the memory"),
+        "enable_sparse_li_c8": honoured("Keeps a sparse model's indexer cache in int8"),
+        "enable_sparse_sfa_c8": honoured("Keeps a sparse model's latent cache in int8"),
         "eplb_config": ignored("Experts stay where they were loaded, and none is redundant"),
         "finegrained_tp_config": honoured(
             "Shards lm_head, the embedding, o_proj or the dense MLP across DP ranks. "

@@ -96,7 +96,6 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
-        (cache.cache_dtype != "auto", "a cache dtype of its own", "--kv-cache-dtype"),
         (model.enable_prompt_embeds, "a prompt of embeddings", "--enable-prompt-embeds"),
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
         (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),

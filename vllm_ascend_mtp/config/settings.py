@@ -105,6 +105,8 @@ class Settings:
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
+    enable_sparse_li_c8: bool = False
+    enable_sparse_sfa_c8: bool = False
     multistream_overlap_shared_expert: bool = True
     weight_nz_mode: int = 1
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""

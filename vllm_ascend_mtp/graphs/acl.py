@@ -122,7 +122,7 @@ class AclGraphs:
         # A task that owned its tensors would keep every layer's out of the graph's pool.
         arguments = arguments | {
             name: torch_npu._C._weak_ref_tensor(arguments[name])
-            for name in ("query", "query_rope")
+            for name in ("query", "query_rope", "dequant_scale_query")
             if arguments.get(name) is not None
         }
         query = arguments["query"]
@@ -131,7 +131,9 @@ class AclGraphs:
         out_shape = query.shape
         if arguments["input_layout"].endswith("_NBSD"):
             out_shape = query.permute(2, 0, 1, 3).shape
-        out = self._share("out", out_shape, query.dtype)
+        out = self._share(
+            "out", out_shape, torch.bfloat16 if query.dtype == torch.int8 else query.dtype
+        )
         lse = self._share("lse", lse_shape, torch.float32)
         if self._workspace is None:  # Asking allocates it. Only the head size sets its size.
             self._workspace = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(

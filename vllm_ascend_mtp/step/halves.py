@@ -39,6 +39,7 @@ def plan_of(rows: slice, whole: AttentionPlan, width: int) -> AttentionPlan:
             block_table=paged.block_table[rows],
             lengths=_SomeLengths(paged.lengths, rows),
             mask=None if paged.mask is None else paged.mask[rows],
+            window_mask=None if paged.window_mask is None else paged.window_mask[rows],
         )
     if (sparse := whole.sparse) is not None:
         plan.sparse = replace(
