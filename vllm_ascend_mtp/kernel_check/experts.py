@@ -130,7 +130,7 @@ def _products(bench: Bench, moe: Any, up_bits: int, down_bits: int) -> None:
     on_device = counts.to(bench.device)
 
     def stack(inputs: int, outputs: int, bits: int) -> tuple[Any, Any, Tensor, tuple[Any, ...]]:
-        tiled = bits == 8 or (bits == 16 and nz_mode > 1)
+        tiled = bits < 16 or nz_mode > 1
         bench.begin("The grouped matmul", Form.NZ_WEIGHTS if tiled else None)
         each = [plain.Matrix(inputs, outputs, bench.generator, min(bits, 8)) for _ in counts]
         scale: Any = torch.stack([matrix.scale for matrix in each]).to(bench.device)

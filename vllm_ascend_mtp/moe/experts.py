@@ -15,7 +15,7 @@ from vllm_ascend_mtp.quantization.formats import lay_out, scale_bits
 
 COUNTS = 1
 """The operators' code for "tokens per expert", as against a running sum."""
-_INT4_GROUP = 256
+_INT4_INPUTS = 64
 
 
 def can_fuse_swiglu(width: int) -> bool:
@@ -89,21 +89,23 @@ class Int8Matrices(FloatMatrices):
 class Int4Matrices(FloatMatrices):
     """Each byte of `weight` holds two output channels, the even one in its low half.
 
-    The operator wants a scale for each group of 256 inputs, so a channel's scale is repeated and
-    the inputs are padded. It multiplies by `x - 8`, and `bias` puts the rest back.
+    The operator wants a multiple of 64 inputs. It multiplies by `x - 8`, and `bias` puts the rest
+    back.
     """
 
     takes_int8 = True
 
-    def __init__(self, weight: Parameter, scale: Parameter, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Parameter, scale: Parameter, dtype: torch.dtype, tiled: bool
+    ) -> None:
         sums = torch.stack([_channel_sums(packed) for packed in weight])
-        padding = -weight.shape[-1] % _INT4_GROUP
+        padding = -weight.shape[-1] % _INT4_INPUTS
         if padding:
             weight.data = F.pad(weight.data, (0, padding))
-        super().__init__(weight, tiled=False)
+        super().__init__(weight, tiled)
         weight.data = weight.data.view(torch.int32)
         self.bias = Parameter(8 * sums * scale, requires_grad=False)
-        scale.data = scale_bits(scale.data)[:, None].repeat(1, weight.shape[1] // _INT4_GROUP, 1)
+        scale.data = scale_bits(scale.data)[:, None]
         self.scale, self.dtype, self.padding = scale, dtype, padding
 
     def forward(self, rows: Tensor, row_scales: Tensor, counts: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ def matrices(
         return FloatMatrices(weight, tiled=nz_mode > 1)
     if weight.shape[1] == scale.shape[1]:
         return Int8Matrices(weight, scale, dtype, tiled=nz_mode > 0)
-    return Int4Matrices(weight, scale, dtype)
+    return Int4Matrices(weight, scale, dtype, tiled=nz_mode > 0)
 
 
 class Experts(torch.nn.Module):

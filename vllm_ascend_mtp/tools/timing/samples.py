@@ -60,12 +60,12 @@ def _quant_matmul(lay_out: Callable[[Tensor], Tensor], tokens: int) -> Launch:
     return partial(torch_npu.npu_quant_matmul, *operands, **options)
 
 
-def _grouped(bits: int, tokens: int) -> Launch:
+def _grouped(bits: int, tokens: int, nz_mode: int = 1) -> Launch:
     make = _floats if bits == 16 else _int8
     weight = Parameter(make(_EXPERTS, _WIDE // (2 if bits == 4 else 1), _HIDDEN), False)
     scale = None if bits == 16 else Parameter(_fp32(_EXPERTS, _WIDE), False)
     counts = torch.full((_EXPERTS,), tokens // _EXPERTS).to("npu")
-    layer = matrices(weight, scale, torch.bfloat16, nz_mode=1)
+    layer = matrices(weight, scale, torch.bfloat16, nz_mode)
     return partial(layer, make(tokens, _HIDDEN), _fp32(tokens), counts)
 
 
@@ -213,7 +213,8 @@ SAMPLES = {
     "matmul_int8": Sample(partial(_quant_matmul, to_nz)),
     "grouped_bf16": Sample(partial(_grouped, 16), (64, 4096)),
     "grouped_int8": Sample(partial(_grouped, 8), (64, 4096)),
-    "grouped_int4_untiled": Sample(partial(_grouped, 4), (64, 4096)),
+    "grouped_int4": Sample(partial(_grouped, 4), (64, 4096)),
+    "grouped_int4_untiled": Sample(partial(_grouped, 4, nz_mode=0), (64, 4096)),
     "latent_attention": Sample(latent_attention, (2, 48)),
     "attention": Sample(_prompt_attention, (1024, 4096), in_graphs=False),
     "sparse_attention": Sample(_sparse_attention, (16, 1024)),
