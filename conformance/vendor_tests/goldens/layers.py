@@ -20,6 +20,7 @@ from conformance.vendor_tests.goldens.experts import INT8_PRODUCTS, scaled_produ
 
 # So small that the golden functions' fixed epsilon of 1e-6 shows.
 _SMALL = 0.002
+_NORM_TO_INT8 = "npu_add_rms_norm_dynamic_quant"
 
 
 @golden("npu_rms_norm", custom_op_test("npu_rms_norm"))
@@ -74,3 +75,13 @@ def one_group_with_row_scales(cann: ModuleType) -> None:
     expected = scaled_products(cann, (x, weight[None]), torch.tensor([7]), scale[None], row_scales)
     options = {"pertoken_scale": row_scales, "output_dtype": torch.bfloat16}
     assert_near(simulate("npu_quant_matmul", x, tiled(weight), scale, **options), expected)
+
+
+@golden(_NORM_TO_INT8, custom_op_test(_NORM_TO_INT8))
+def add_rms_norm_to_int8(vendor: ModuleType) -> None:
+    inputs, wanted = (bf16(6, 256), bf16(6, 256), bf16(256)), {"output_mask": [True, False]}
+    expected = suite_of(vendor).npu_add_rms_norm_dynamic_quant_golden(*inputs, **wanted)
+    rows, _, residual, steps, _ = simulate(_NORM_TO_INT8, *inputs, **wanted)
+    assert_same(rows, expected[0], within=1)
+    assert_near(residual, expected[2])
+    assert_near(steps, expected[3])

@@ -2,6 +2,7 @@
 
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -89,10 +90,12 @@ def _prolog_inputs(x: Tensor, down: Tensor, up: Tensor, entry: Tensor) -> list[T
     ]
 
 
-def _simulate_prolog(inputs: list[Tensor], slots: Tensor, **options: Any) -> list[Tensor]:
+def _simulate_prolog(
+    inputs: list[Tensor], slots: Tensor, latents: Tensor, **options: Any
+) -> list[Tensor]:
     """The two parts of the queries, then the two caches."""
     inputs = [tiled(tensor) if at in (1, 2, 4) else tensor for at, tensor in enumerate(inputs)]
-    caches = _cache(512).npu(), _cache(64).npu()
+    caches = latents.npu(), _cache(64).npu()
     options |= {"rmsnorm_epsilon_cq": _EPSILONS[0], "rmsnorm_epsilon_ckv": _EPSILONS[1]}
     return [*simulate(_PROLOG, *inputs, *caches, cache_index=slots, **options)[:2], *caches]
 
@@ -106,23 +109,16 @@ def prolog_in_bf16(cann: ModuleType) -> None:
     prolog = cann.GeneralizedPrologV2((*sizes, "BSH", "PA_BSND", *_EPSILONS, torch.bfloat16))
     by_request = (angle[:, None] for angle in inputs[7:])
     expected = prolog.forward([*inputs[:7], *by_request, slots, _cache(512), _cache(64)])
-    ours = _simulate_prolog(inputs, slots)
+    ours = _simulate_prolog(inputs, slots, _cache(512))
     for part in 0, 1:
         assert_near(ours[part], expected[part].squeeze(1), _STAGED)
         _assert_written(ours[2 + part], expected[2 + part], slots, _STAGED)
 
 
-@golden(_PROLOG, custom_op_test("mla_prolog_v3"))
-def prolog_in_int8(vendor: ModuleType) -> None:
-    """The golden function ends by quantising queries and cache, which the product does not ask for.
-
-    Those last steps are taken out of it.
-    """
-    vars(vendor).update(
-        quant=lambda latents, scale: latents,
-        dequant=lambda rope, *scales: rope,
-        dynamic_quant_without_smooth_scale=lambda queries, shape: (queries, None),
-    )
+def _int8_prolog(
+    vendor: ModuleType, latents: Tensor, cache_scale: Tensor | None
+) -> tuple[list[Tensor], Tensor, dict[str, Any], Any]:
+    """Inputs, slots and options, and what the golden function makes of them."""
     weights = (int8(*shape) for shape in _WEIGHTS)
     inputs, slots = _prolog_inputs(int8(_TOKENS, _HIDDEN), *weights), _slots()
     names = "x", "w_dq", "w_uq_qr", "w_dkv_kr"
@@ -130,14 +126,39 @@ def prolog_in_int8(vendor: ModuleType) -> None:
     steps += [scales(1, columns, around=rows**-0.5 / 73) for rows, columns in _WEIGHTS]
     sizes = {"B": _TOKENS, "T": _TOKENS, "S1": 1, "S2": _BLOCK, "N1": _HEADS, "N2": 1}
     sizes |= {"He": _HIDDEN, "Hcq": _RANK, "Hckv": 512, "D": 128, "Dr": 64}
-    sizes |= {"BlockNum": _BLOCKS, "BlockSize": _BLOCK, "t_flag": True, "out_deqq_shape_shape": 0}
-    caching = _cache(512), _cache(64), slots, *_EPSILONS, "PA_BSND"
+    sizes |= {"BlockNum": _BLOCKS, "BlockSize": _BLOCK, "t_flag": True}
+    sizes_and_shape = sizes | {"out_deqq_shape_shape": (_TOKENS, _HEADS, 1)}
+    caching = latents, _cache(64), slots, *_EPSILONS, "PA_BSND"
     no_smoothing, unread = torch.ones(1, _RANK), [None] * 8
     expected = suite_of(vendor).baseline(
-        *inputs, *caching, *steps, None, no_smoothing, *unread, mla_param=sizes
+        *inputs, *caching, *steps, cache_scale, no_smoothing, *unread, mla_param=sizes_and_shape
     )
     scaling = {f"dequant_scale_{name}": step for name, step in zip(names, steps, strict=True)}
-    ours = _simulate_prolog(inputs, slots, weight_quant_mode=2, **scaling)
+    return inputs, slots, scaling | {"weight_quant_mode": 2}, expected
+
+
+@golden(_PROLOG, custom_op_test("mla_prolog_v3"))
+def prolog_into_an_int8_cache(vendor: ModuleType) -> None:
+    latents, scale = torch.zeros_like(_cache(512), dtype=torch.int8), torch.tensor([24.0])
+    inputs, slots, options, expected = _int8_prolog(vendor, latents, scale)
+    options |= {"kv_cache_quant_mode": 1, "query_quant_mode": 1, "quant_scale_ckv": scale}
+    query, query_rope, written, _ = _simulate_prolog(inputs, slots, latents, **options)
+    assert_same(query, expected[0], within=1)
+    assert_near(query_rope, expected[1], _STAGED)
+    assert_same(written, expected[2], within=1)
+
+
+@golden(_PROLOG, custom_op_test("mla_prolog_v3"))
+def prolog_in_int8(vendor: ModuleType) -> None:
+    """The golden function ends by quantising queries and cache. Those steps are taken out of it."""
+    with mock.patch.multiple(
+        vendor,
+        quant=lambda latents, scale: latents,
+        dequant=lambda rope, *scales: rope,
+        dynamic_quant_without_smooth_scale=lambda queries, shape: (queries, None),
+    ):
+        inputs, slots, options, expected = _int8_prolog(vendor, _cache(512), None)
+    ours = _simulate_prolog(inputs, slots, _cache(512), **options)
     for part in 0, 1:
         _assert_written(ours[2 + part], expected[2 + part], slots, _STAGED)
         assert_near(ours[part], expected[part], _STAGED)

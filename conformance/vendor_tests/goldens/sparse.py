@@ -6,8 +6,17 @@ import torch
 from torch import Tensor
 
 from conformance.vendor_tests.checkouts import custom_op_test, suite_of
-from conformance.vendor_tests.goldens.case import assert_near, assert_same, bf16, golden, simulate
+from conformance.vendor_tests.goldens.case import (
+    assert_near,
+    assert_same,
+    bf16,
+    golden,
+    int8,
+    scales,
+    simulate,
+)
 
+_INT8_ATTENTION = "npu_kv_quant_sparse_flash_attention"
 _BLOCK, _BLOCKS, _TOP_K = 128, 6, 64
 # Three requests: one with more keys than are selected, one with fewer, and a whole prompt.
 _QUERY_ENDS, _LENGTHS = [4, 5, 14], [250, 40, 9]
@@ -75,3 +84,61 @@ def scatter(vendor: ModuleType) -> None:
     places, ours = torch.tensor([[4, 127], [0, 3], [4, 0]]), cache.npu()
     simulate("npu_scatter_nd_update_", ours, places, keys)
     assert_same(ours, suite_of(vendor).supported_op_exec(cache, places, keys))
+
+
+@golden("npu_quant_lightning_indexer", custom_op_test("npu_quant_lightning_indexer"))
+def indexer_in_int8(vendor: ModuleType) -> None:
+    factors = bf16(14, 64), scales(14, 64, around=0.02), scales(_BLOCKS, _BLOCK, 1, around=0.02)
+    inputs = int8(14, 64, 128), int8(_BLOCKS, _BLOCK, 1, 128), *(part.half() for part in factors)
+    ends, lengths, table = _paging()
+    suite = suite_of(vendor)
+    expected = suite._quant_lightning_indexer(*inputs, ends, lengths, table, "TND", _TOP_K)
+    ours = simulate(
+        "npu_quant_lightning_indexer",
+        *(*inputs, 0, 0),
+        actual_seq_lengths_query=ends,
+        actual_seq_lengths_key=lengths,
+        block_table=table,
+        layout_query="TND",
+        layout_key="PA_BSND",
+        sparse_count=_TOP_K,
+    )
+    assert_same(ours, expected)
+
+
+@golden(_INT8_ATTENTION, custom_op_test(_INT8_ATTENTION))
+def sparse_attention_in_int8(vendor: ModuleType) -> None:
+    """The golden function takes requests of equal widths, here of four tokens."""
+    pages, scale = (_BLOCKS, _BLOCK, 1), 192**-0.5
+    parts = int8(*pages, 512), bf16(*pages, 64), scales(*pages, 4, around=1 / 73)
+    rows = torch.cat([part.view(torch.int8) for part in parts], -1)
+    query, widths, (_, lengths, table) = bf16(3, 4, 8, 576), torch.tensor([4] * 3), _paging()
+    selection = torch.full((3, 4, 1, _TOP_K), -1, dtype=torch.int32)
+    for token, (row,) in enumerate(selection.flatten(0, 1)):
+        visible = _LENGTHS[token // 4] - 3 + token % 4
+        row[:visible] = torch.randperm(visible)[:_TOP_K]
+    arguments = query, rows, rows, selection, None, None, scale, 1, widths, lengths
+    expected = suite_of(vendor).cpu_kv_quant_sparse_flash_attention(
+        *arguments, block_table=table, tile_size=128
+    )
+    rows = rows.npu()
+    ours = simulate(
+        _INT8_ATTENTION,
+        *(query.flatten(0, 1), rows, rows, selection.flatten(0, 1), scale, 2, 2),
+        block_table=table,
+        actual_seq_lengths_query=widths.cumsum(0).int(),
+        actual_seq_lengths_kv=lengths,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        attention_mode=2,
+    )
+    assert_near(ours, expected.flatten(0, 1))
+
+
+@golden("npu_dynamic_block_quant", custom_op_test("npu_dynamic_block_quant"))
+def tiles(vendor: ModuleType) -> None:
+    latents = bf16(14, 512)
+    levels, steps = simulate("npu_dynamic_block_quant", latents)
+    expected = suite_of(vendor).calc_base(latents)
+    assert_same(levels, expected[0], within=1)
+    assert_near(steps, expected[1])

@@ -5,7 +5,6 @@ A file of times names these by class and size. Changing what one runs needs a ne
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from vllm_ascend_mtp.attention.fused import CAUSAL, FULL_MASK, causal_mask
-from vllm_ascend_mtp.attention.prolog import Prolog
 from vllm_ascend_mtp.graphs.acl import HostLengths, paged_attention
 from vllm_ascend_mtp.moe.experts import matrices, swiglu_to_int8
 from vllm_ascend_mtp.moe.routing import sort_by_expert
@@ -143,19 +141,19 @@ def _sparse_attention(tokens: int) -> Launch:
 
 
 def _prolog(int8: bool, tokens: int) -> Launch:
-    def layer(inputs: int, outputs: int, **sizes: Any) -> SimpleNamespace:
-        weight = _int8(inputs, outputs) if int8 else _floats(outputs, inputs)
-        return SimpleNamespace(weight=weight, weight_scale=_fp32(outputs), **sizes)
-
-    parts = SimpleNamespace(
-        fused_qkv_a_proj=layer(_HIDDEN, 1536 + 576, output_sizes=[1536, 576]),
-        q_b_proj=layer(1536, _HEADS * 192, output_size_per_partition=_HEADS * 192),
-        q_a_layernorm=SimpleNamespace(weight=_floats(1536), variance_epsilon=1e-6),
-        kv_a_layernorm=SimpleNamespace(weight=_floats(512), variance_epsilon=1e-6),
+    make, shapes = (
+        _int8 if int8 else _floats,
+        ((_HIDDEN, 1536), (1536, _HEADS * 192), (_HIDDEN, 576)),
     )
-    angles, slots = [_floats(tokens, 64), _floats(tokens, 64)], torch.arange(tokens).to("npu")
-    inputs = _floats(tokens, _HIDDEN), _floats(_HEADS, 128, 512), angles, slots
-    return partial(Prolog(parts), *inputs, (_pages(16, 512), _pages(16, 64)), False)
+    down, up, entry = (to_nz(make(*shape)) for shape in shapes)
+    weights = down, up, _floats(_HEADS, 128, 512), entry, _floats(1536), _floats(512)
+    rest = _floats(tokens, 64), _floats(tokens, 64), _pages(16, 512), _pages(16, 64)
+    options: dict[str, Any] = {"cache_index": torch.arange(tokens).to("npu")}
+    if int8:
+        for name, (_, outputs) in zip(("dq", "uq_qr", "dkv_kr"), shapes, strict=True):
+            options[f"dequant_scale_w_{name}"] = _fp32(1, outputs)
+        options |= {"dequant_scale_x": _fp32(tokens, 1), "weight_quant_mode": 2}
+    return partial(torch_npu.npu_mla_prolog_v3, make(tokens, _HIDDEN), *weights, *rest, **options)
 
 
 def _routing(tokens: int) -> Launch:

@@ -54,16 +54,18 @@ def _dispatch(
     tokens, ids, weights, matrices = map(_mine, (tokens, ids, weights, matrices))
     layout = _dispatch_group(), RANKS, dist.get_rank(), EXPERTS
     on_a3 = is_a3(torch_npu.npu.get_device_name())
-    carried, named = (None, {}) if on_a3 else (weights, {"comm_alg": "fullmesh"})
+    carried = None if on_a3 else weights
+    named: dict[str, Any] = {} if on_a3 else {"comm_alg": "fullmesh"}
     rows, row_scales, assist, counts, sent, _, scales = torch_npu.npu_moe_distribute_dispatch_v2(
         tokens, ids, *layout, expert_scales=carried, quant_mode=2 * int8, **named
     )
     if int8:
         rows = (rows * row_scales[:, None]).to(tokens.dtype)
     out = multiply_by_expert(rows, matrices, counts)
-    return torch_npu.npu_moe_distribute_combine_v2(
-        out, ids, assist, sent, weights, *layout, expand_scales=None if on_a3 else scales, **named
-    )
+    # The tokens stand for a shared expert's results, which only A3's operator adds.
+    named |= {"shared_expert_x": tokens} if on_a3 else {"expand_scales": scales}
+    out = torch_npu.npu_moe_distribute_combine_v2(out, ids, assist, sent, weights, *layout, **named)
+    return out if on_a3 else out + tokens
 
 
 CASES = [
@@ -73,7 +75,7 @@ CASES = [
             "two NPUs: expert dispatch and combine" + ", int8" * int8,
             lambda _: routed_tokens(_HIDDEN),
             partial(_dispatch, int8=int8),
-            lambda **inputs: _mine(weighted_sum(**inputs)),
+            lambda **inputs: _mine(weighted_sum(**inputs) + inputs["tokens"]),
             remedy="Use expert parallelism only with tensor parallelism alone, or upgrade CANN.",
         )
         for int8 in (False, True)

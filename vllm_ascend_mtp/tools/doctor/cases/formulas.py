@@ -40,3 +40,29 @@ def attend(
 
 def joined(part: Tensor, rope: Tensor | None) -> Tensor:
     return part if rope is None else torch.cat([part, rope], -1)
+
+
+def packed(*shape: int) -> Tensor:
+    """Random rows of a sparse layer's int8 cache."""
+    levels = torch.randint(-127, 128, (*shape, 512), dtype=torch.int8)
+    ropes, scales = torch.randn(*shape, 64).bfloat16(), (0.5 + torch.rand(*shape, 4)) / 73
+    return torch.cat([levels, ropes.view(torch.int8), scales.view(torch.int8)], -1)
+
+
+def unpacked(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Their latents and ropes."""
+    levels, ropes, scales = (part.contiguous() for part in rows.split([512, 128, 16], -1))
+    latents = levels.view(-1, 128) * reinterpreted(scales.view(-1, 4), torch.float32).view(-1, 1)
+    ropes = reinterpreted(ropes.view(-1, 2), torch.bfloat16)
+    return latents.view(levels.shape), ropes.view(*rows.shape[:-1], 64)
+
+
+def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Flat, since GE and PyTorch give the result different shapes."""
+    return x.view(dtype).view(-1)
+
+
+def from_strips(cache: Tensor, strip: int) -> Tensor:
+    """`[blocks, 128, 1, D]`, from a cache that holds `strip` channels of a block at a time."""
+    by_token = cache.view(len(cache), -1, 128, strip).transpose(1, 2)
+    return by_token.reshape(len(cache), 128, 1, -1)

@@ -1,5 +1,6 @@
 """The indexer, attention over its choice, and the forms that GLM's heads and DCP need."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,13 @@ from torch import Tensor
 from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries
 from vllm_ascend_mtp.attention.paged import over_own
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
-from vllm_ascend_mtp.tools.doctor.cases.formulas import attend, joined
+from vllm_ascend_mtp.tools.doctor.cases.formulas import (
+    attend,
+    joined,
+    packed,
+    reinterpreted,
+    unpacked,
+)
 
 _WIDTH, _HEADS, _TOP_K, _BLOCK_SIZE, _SCALE = 4, 4, 32, 128, 0.1
 _COPIES, _WINNERS = 2048, 1100
@@ -43,19 +50,22 @@ def _indexer_inputs(_: int) -> Inputs:
     }
 
 
-def _index(query: Tensor, keys: Tensor, weights: Tensor, **paging: Tensor) -> Outputs:
+def _index(int8: bool, query: Tensor, keys: Tensor, weights: Tensor, **paging: Tensor) -> Outputs:
     """How often each position is chosen, among as many entries as a query has keys."""
-    best = torch_npu.npu_lightning_indexer(
-        query,
-        keys,
-        weights,
-        actual_seq_lengths_query=paging["ends"],
-        actual_seq_lengths_key=paging["lengths"],
-        block_table=paging["table"],
-        layout_query="TND",
-        layout_key="PA_BSND",
-        sparse_count=_TOP_K,
-    )[0]
+    options = {
+        "actual_seq_lengths_query": paging["ends"],
+        "actual_seq_lengths_key": paging["lengths"],
+        "block_table": paging["table"],
+        "layout_query": "TND",
+        "layout_key": "PA_BSND",
+        "sparse_count": _TOP_K,
+    }
+    if int8:  # The levels of all keys are then alike, and only their scales tell them apart.
+        (query, query_scales), (keys, key_scales) = map(torch_npu.npu_dynamic_quant, (query, keys))
+        factors = (part.half() for part in (weights, query_scales, key_scales))
+        best = torch_npu.npu_quant_lightning_indexer(query, keys, *factors, 0, 0, **options)
+    else:
+        best = torch_npu.npu_lightning_indexer(query, keys, weights, **options)[0]
     steps = torch.arange(max(_LENGTHS), device=best.device)
     seen = (paging["lengths"][:, None] - _WIDTH + 1 + steps[:_WIDTH]).view(-1, 1, 1)
     return ((best.mT == steps) & (steps[:_TOP_K, None] < seen)).sum(dim=1)
@@ -110,13 +120,56 @@ def _expect_attention(query: Tensor, latents: Tensor, chosen: Tensor, **more: Te
     return torch.cat(outs)
 
 
-def _write_inputs(_: int) -> Inputs:
-    slots = torch.randperm(_BLOCKS * _BLOCK_SIZE)[:_TOKENS]
-    return {
-        "cache": half(_BLOCKS, _BLOCK_SIZE, 1, 128),
-        "places": torch.stack([slots // _BLOCK_SIZE, slots % _BLOCK_SIZE], dim=1),
-        "keys": half(_TOKENS, 1, 128),
-    }
+def _packed_inputs(trial: int) -> Inputs:
+    inputs = _attention_inputs(trial)
+    del inputs["latents"], inputs["ropes"]
+    return inputs | {"rows": packed(_BLOCKS, _BLOCK_SIZE, 1)}
+
+
+def _attend_to_packed(query: Tensor, rows: Tensor, chosen: Tensor, **more: Tensor) -> Outputs:
+    return torch_npu.npu_kv_quant_sparse_flash_attention(
+        joined(query, more["query_rope"]),
+        rows,
+        rows,
+        chosen,
+        _SCALE,
+        key_quant_mode=2,
+        value_quant_mode=2,
+        block_table=more["table"],
+        actual_seq_lengths_query=more["ends"],
+        actual_seq_lengths_kv=more["lengths"],
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        attention_mode=2,
+    )
+
+
+def _expect_from_packed(rows: Tensor, **more: Tensor) -> Outputs:
+    latents, ropes = unpacked(rows)
+    return _expect_attention(latents=latents, ropes=ropes, **more)
+
+
+def _pack(latents: Tensor, ropes: Tensor) -> Outputs:
+    levels, scales = torch_npu.npu_dynamic_block_quant(latents)
+    tail = (reinterpreted(part, torch.int8).view(_TOKENS, -1) for part in (ropes, scales))
+    return unpacked(torch.cat([levels, *tail], -1))
+
+
+def _write(name: str, dtype: torch.dtype, *entry: int) -> Case:
+    def inputs(_: int) -> Inputs:
+        slots = torch.randperm(_BLOCKS * _BLOCK_SIZE)[:_TOKENS]
+        return {
+            "cache": torch.randint(-127, 128, (_BLOCKS, _BLOCK_SIZE, *entry), dtype=dtype),
+            "places": torch.stack([slots // _BLOCK_SIZE, slots % _BLOCK_SIZE], dim=1),
+            "keys": torch.randint(-127, 128, (_TOKENS, *entry), dtype=dtype),
+        }
+
+    return Case(
+        f"sparse MLA, {name}",
+        inputs,
+        lambda cache, places, keys: torch_npu.npu_scatter_nd_update_(cache, places, keys),
+        lambda cache, places, keys: cache.index_put_(places.unbind(1), keys),
+    )
 
 
 def _copies_inputs(_: int) -> Inputs:
@@ -141,13 +194,19 @@ def _expect_from_copies(query: Tensor, latents: Tensor, **more: Tensor) -> Outpu
 
 
 CASES = [
-    Case("sparse MLA, indexer", _indexer_inputs, _index, _expect_index),
+    Case("sparse MLA, indexer", _indexer_inputs, partial(_index, False), _expect_index),
+    Case("sparse MLA, int8 indexer", _indexer_inputs, partial(_index, True), _expect_index),
     Case("sparse MLA, attention", _attention_inputs, _attend_sparsely, _expect_attention),
+    Case("sparse MLA, int8 attention", _packed_inputs, _attend_to_packed, _expect_from_packed),
     Case(
-        "sparse MLA, indexer's cache write",
-        _write_inputs,
-        lambda cache, places, keys: torch_npu.npu_scatter_nd_update_(cache, places, keys),
-        lambda cache, places, keys: cache.index_put_(places.unbind(1), keys),
+        "sparse MLA, packing of int8 rows",
+        lambda _: {"latents": half(_TOKENS, 512), "ropes": half(_TOKENS, 64)},
+        _pack,
+        lambda latents, ropes: (latents, ropes),
+        rounds_to_int8=True,
     ),
+    _write("indexer's cache write", torch.bfloat16, 1, 128),
+    _write("write of int8 rows", torch.int8, 1, 656),
+    _write("write of the indexer's scales", torch.float16, 1),
     Case("sparse MLA, masked copies, DCP", _copies_inputs, _attend_to_copies, _expect_from_copies),
 ]
