@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.estimates import report
+from benchmarks.estimates import report, targets
 from benchmarks.estimates.cases import CASES, Case
 
 
@@ -42,12 +42,13 @@ def main() -> None:
     flags = ["--calibration", given.calibration] if given.calibration else []
     rows = []
     for case in tqdm(cases, unit="step"):
-        baseline = None if case.chunk else estimate(case, True, flags)
+        baseline = estimate(case, True, flags) if case.with_baseline else None
         rows.append(report.Row(case, estimate(case, False, flags), baseline))
         raw = {row.case.name: {"ours": row.ours, "baseline": row.baseline} for row in rows}
         (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
     report.plot(rows, given.out / "estimates.png")
     print(report.text(rows))
+    print(f"\n{targets.text({row.case.name: row.ours for row in rows})}")
     print(f"\nThe plot and each operator's time are in {given.out}.")
 
 

@@ -1,12 +1,13 @@
 """The steps to estimate, with the figures that others published for their own software."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_5
 
 RECIPES = "CANN's recipes"
+_SAMPLING_FLAGS = {"greedy": [], "temperature": ["--random"], "top-p": ["--top-p", "0.95"]}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Case:
     chunk: int | None = None
     """The tokens of a prefill step. None for a decode step."""
     chip: str = "A3"
-    random: bool = False
+    sampling: str = "greedy"
+    int8_caches: bool = False
+    lm_head_ranks: int = 1
+    micro_batches: bool = False
+    with_baseline: bool = False
     published_ms: float | None = None
     source: str = ""
 
@@ -34,7 +39,14 @@ class Case:
         layout += f" x TP{self.tensor_parallel}" * (self.tensor_parallel > 1)
         load = f"{self.requests} x {self.tokens:,}"
         if self.chunk is None:
-            return f"{self.model} decode, {self.chip}, {layout}, {load}, K = {self.drafts}"
+            marks = {
+                f"{self.model} decode, {self.chip}, {layout}, {load}, K = {self.drafts}": True,
+                self.sampling: self.sampling != "greedy",
+                "int8 caches": self.int8_caches,
+                f"lm_head over {self.lm_head_ranks}": self.lm_head_ranks > 1,
+                "micro-batches": self.micro_batches,
+            }
+            return ", ".join(mark for mark, applies in marks.items() if applies)
         if self.chunk < self.tokens:
             load = f"{self.chunk:,} after {self.tokens - self.chunk:,}"
         return f"{self.model} prefill, {self.chip}, {layout}, {load}"
@@ -58,12 +70,16 @@ class Case:
             "max-num-batched-tokens": self.chunk or max(rows, 128),
             "speculative-config": drafting | ({"enforce_eager": True} if baseline else {}),
             "compilation-config": {"decode_cudagraph_capture_request_sizes": [self.requests]},
+            "kv-cache-dtype": "int8" if self.int8_caches else None,
             "additional-config": {
+                "enable_sparse_li_c8": self.int8_caches and "index_topk" in self.config,
+                "finegrained_tp_config": {"lmhead_tensor_parallel_size": self.lm_head_ranks},
                 "lengths": "exact" if baseline else "bounded",
                 "graph_prefill_tokens": 0,  # As on a decode server.
             },
         }
-        flags = ["--enable-expert-parallel", *["--random"] * self.random]
+        flags = ["--enable-expert-parallel", *_SAMPLING_FLAGS[self.sampling]]
+        flags += ["--enable-dbo"] * self.micro_batches
         for name, value in options.items():
             if value is not None:
                 flags += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
@@ -75,15 +91,38 @@ def _with_experts(count: int) -> dict[str, Any]:
     return DEEPSEEK_V3 | {"n_routed_experts": count}
 
 
+def _tuned(case: Case, published_ms: float, source: str = RECIPES) -> Case:
+    """With the settings that a large deployment would choose."""
+    return replace(
+        case, int8_caches=True, lm_head_ranks=16, published_ms=published_ms, source=source
+    )
+
+
+_R1 = Case("R1", DEEPSEEK_V3, 128, 1, 48, 4096, 1, 1.7)
+_V32 = Case("V3.2", DEEPSEEK_V32, 128, 1, 4, 65536, 3, 2.44)
+_NODE = Case("V3", DEEPSEEK_V3, 4, 4, 16, 4096, 3, with_baseline=True)
+R1, V32 = _tuned(_R1, 76.3), _tuned(_V32, 55.6)
+GLM = Case(
+    "GLM-5", GLM_5, 8, 4, 3, 20000, 2, sampling="top-p", published_ms=74.3, source="vllm-ascend"
+)
+GREEDY = Case("V3.1", DEEPSEEK_V3, 32, 1, 28, 4096, 3)
+TEMPERATURE, TOP_P = (replace(GREEDY, sampling=kind) for kind in ("temperature", "top-p"))
+
 CASES = [
-    Case("R1", DEEPSEEK_V3, 128, 1, 48, 4096, 1, 1.7, published_ms=76.3, source=RECIPES),
-    Case("R1", _with_experts(320), 320, 1, 48, 4096, 1, 1.7, published_ms=84, source="CloudMatrix"),
-    Case("R1", _with_experts(288), 288, 1, 60, 3072, 1, 1.9, published_ms=95, source="xDeepServe"),
-    Case("V3.2", DEEPSEEK_V32, 128, 1, 2, 65536, 3, 2.44, published_ms=48.4, source=RECIPES),
-    Case("V3.2", DEEPSEEK_V32, 128, 1, 4, 65536, 3, 2.44, published_ms=55.6, source=RECIPES),
-    Case("GLM-5", GLM_5, 8, 4, 3, 20000, 2, random=True, published_ms=74.3, source="vllm-ascend"),
-    Case("V3", DEEPSEEK_V3, 4, 4, 16, 4096, 3),
-    Case("V3", DEEPSEEK_V3, 4, 4, 16, 4096, 3, chip="A2"),
+    replace(_R1, with_baseline=True),
+    R1,
+    replace(R1, micro_batches=True),
+    _tuned(Case("R1", _with_experts(320), 320, 1, 48, 4096, 1, 1.7), 84, "CloudMatrix"),
+    _tuned(Case("R1", _with_experts(288), 288, 1, 60, 3072, 1, 1.9), 95, "xDeepServe"),
+    replace(_V32, with_baseline=True),
+    V32,
+    _tuned(replace(_V32, requests=2), 48.4),
+    GLM,
+    GREEDY,
+    TEMPERATURE,
+    TOP_P,
+    _NODE,
+    replace(_NODE, chip="A2"),
     Case("R1", DEEPSEEK_V3, 32, 1, 2, 4096, 1, chunk=8192, published_ms=3128, source=RECIPES),
     Case("V3.2", DEEPSEEK_V32, 2, 16, 1, 65535, 1, chunk=16384),
     Case("R1", DEEPSEEK_V3, 32, 1, 1, 8191, 1, chunk=256),

@@ -16,7 +16,6 @@ class Row(NamedTuple):
     case: Case
     ours: dict[str, Any]
     baseline: dict[str, Any] | None
-    """A long prefill runs the same way in the baseline."""
 
 
 def text(rows: list[Row]) -> str:

@@ -6,7 +6,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks.estimates.cases import CASES, Case
+from benchmarks.estimates import targets
+from benchmarks.estimates.cases import CASES, GREEDY, TEMPERATURE, TOP_P, Case
 from benchmarks.models import DEEPSEEK_V3
 from tests.harness.program import run_module
 from tests.migration.commands import drafts, flag
@@ -99,6 +100,16 @@ def test_a_step_of_the_benchmark_is_the_step_that_it_names(case):
         case.chunk or case.requests * (1 + case.drafts),
     )
     assert step["context"] + step["tokens"] // case.requests == pytest.approx(case.tokens, abs=8)
+
+
+def test_a_target_is_judged_once_its_steps_are_estimated():
+    assert len({case.name for case in CASES}) == len(CASES)
+    assert targets.text({TOP_P.name: {"step_ms": 104}}) == ""
+    estimates = {
+        case.name: {"step_ms": ms} for case, ms in [(GREEDY, 100), (TOP_P, 104), (TEMPERATURE, 101)]
+    }
+    rows = [line.replace(" ", "").split("|")[2:5] for line in targets.text(estimates).splitlines()]
+    assert rows[2:] == [["1.040", "1.03", "missed"], ["1.010", "1.01", "met"]]
 
 
 def test_the_text_leads_with_an_operators_questions(tmp_path):

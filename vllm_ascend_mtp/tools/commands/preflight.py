@@ -6,6 +6,7 @@ import math
 import os
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calibration", metavar="FILE", type=Path, help="correct the clock by `doctor --time`")
     add("--trace", metavar="FILE", type=Path, help="write the steps' timelines, for Perfetto")
     add("--random", action="store_true", help="sample at random, not greedily")
+    add("--top-p", metavar="P", type=_mass, help="sample at random, within this top-p")
     add("--json", action="store_true", help="print JSON in place of the text")
 
 
@@ -83,7 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = Options(
         batches=arguments.batch,
         contexts=arguments.context,
-        temperature=float(arguments.random),
+        temperature=float(arguments.random or arguments.top_p is not None),
+        top_p=arguments.top_p or 1,
         prefill=arguments.prefill,
         acceptance=arguments.acceptance,
         skew=arguments.skew,
@@ -125,6 +128,13 @@ def _counts(text: str) -> list[int]:
     if not all(part.isdecimal() and not part.startswith("0") for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive numbers, like 1,16")
     return [int(part) for part in parts]
+
+
+def _mass(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (mass := float(text)) <= 1:
+            return mass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
 
 
 def _amount(text: str) -> float:

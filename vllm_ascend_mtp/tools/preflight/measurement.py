@@ -39,7 +39,7 @@ class Measurer:
         self._worker = worker
         self._chip = chip
         self._pricer = partial(Pricer, table.chip, skew=options.skew, table=table)
-        self._temperature = options.temperature
+        self._options = options
         self._config = worker.vllm_config
         self._width = 1 + self._config.num_speculative_tokens
         self._acceptance = options.tokens_a_step(self._config)
@@ -61,7 +61,7 @@ class Measurer:
         return step, timeline
 
     def _chunk(self, prompts: Prompts, cached: int, tokens: int) -> tuple[Step, Timeline]:
-        with running(self._worker, prompts.requests, cached, self._temperature) as batch:
+        with running(self._worker, prompts.requests, cached, self._options) as batch:
             work = partial(batch.prefill, tokens, self.room(prompts.tokens))
             return self._measure("prefill", batch, tokens, work, Probe().counts)
 
@@ -69,7 +69,7 @@ class Measurer:
         """The second step after the prompts, since the first may update attention's tasks."""
         room = self.room(context)
         prompt = max(room - 3 * self._width, 1)
-        with running(self._worker, requests, prompt - 1, self._temperature) as batch:
+        with running(self._worker, requests, prompt - 1, self._options) as batch:
             batch.prefill(1, room)
             batch.decode()
             batch.collect()

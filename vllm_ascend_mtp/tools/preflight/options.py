@@ -25,6 +25,7 @@ class Options:
     contexts: Sequence[int] = ()
     """Each batch is measured at each context. Empty lists ask for the usual."""
     temperature: float = 0
+    top_p: float = 1
     prefill: Prompts | None = None
     """None for one prompt of the greatest length."""
     acceptance: float | None = None

@@ -10,6 +10,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 
+from vllm_ascend_mtp.tools.preflight.options import Options
 from vllm_ascend_mtp.tools.preflight.rank import ShapesWorker
 
 
@@ -19,12 +20,14 @@ class Batch:
     On shapes alone every token is 0, so every draft is accepted.
     """
 
-    def __init__(self, worker: ShapesWorker, requests: int, cached: int, temperature: float):
+    def __init__(self, worker: ShapesWorker, requests: int, cached: int, options: Options):
         self.ids = [f"request-{number}" for number in range(requests)]
         self.length = cached
         self._worker = worker
         self._drafts = worker.vllm_config.num_speculative_tokens
-        self._sampling = SamplingParams(temperature=temperature, max_tokens=1 << 30)
+        self._sampling = SamplingParams(
+            temperature=options.temperature, top_p=options.top_p, max_tokens=1 << 30
+        )
         self._outputs = 0
         self._pending: Any = None
 
@@ -87,10 +90,8 @@ class Batch:
 
 
 @contextmanager
-def running(
-    worker: ShapesWorker, requests: int, cached: int, temperature: float
-) -> Iterator[Batch]:
-    batch = Batch(worker, requests, cached, temperature)
+def running(worker: ShapesWorker, requests: int, cached: int, options: Options) -> Iterator[Batch]:
+    batch = Batch(worker, requests, cached, options)
     yield batch
     batch.collect()
     last = SchedulerOutput.make_empty()
