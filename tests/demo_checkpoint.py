@@ -38,11 +38,12 @@ def trained(family):
     return directory
 
 
-def derived(family, quantized=None):
+def derived(family, quantized=None, cache_scales=False):
     """Another family's demo model, which takes seconds to compute."""
-    directory = Path(_scratch.name, f"{family}-{quantized}")
+    directory = Path(_scratch.name, f"{family}-{quantized}{'-scaled' * cache_scales}")
     flags = ["--family", family, "--base", str(trained("deepseek-v3"))]
     flags += ["--quantize", quantized] if quantized else []
+    flags += ["--cache-scales"] * cache_scales
     if not directory.exists():
         assert cli.main(["demo-model", str(directory), *flags]) == 0
     return directory
