@@ -4,6 +4,7 @@ Each side needs a process of its own: Triton's interpreter is chosen at import, 
 our kernels rebinds vLLM's for good.
 """
 
+import functools
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ import traceback
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tests.kernels.bench import TRIALS, Bench, keep_buffers_on
+from tests.kernels.bench import TRIALS, VOCAB, Bench, keep_buffers_on
 
 
 def set_up_triton(reached):
@@ -26,25 +27,37 @@ def set_up_triton(reached):
 
 def under_vllms_names():
     """What the pipeline calls by itself, so that it too is compared with vLLM's kernels."""
-    from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
+    from vllm_ascend_mtp.sampling.draw import Draw
+    from vllm_ascend_mtp.sampling.filters import Filters
+
+    draw_for = functools.cache(lambda size: Draw(size, torch.device("npu"), in_place=True))
+    for size in VOCAB, 5:  # Its tables are uploaded with a wait.
+        draw_for(size)
 
     def sample(logits, requests, temperature, seeds, positions, apply_temperature, is_drafting):
-        if apply_temperature:
-            draw.scale_rows_(logits, temperature[requests])
-        return draw.sample_rows(logits, temperature[requests] == 0, seeds[requests], positions)
+        temperature = temperature[requests]
+        temperature = temperature if apply_temperature else temperature.sign()
+        return draw_for(logits.shape[1])(logits.clone(), temperature, seeds[requests], positions)
 
-    def by_request(change):
-        return lambda logits, requests, values: change(logits, values[requests])
+    def process(logits, temperature=None, min_p=None, k=None, p=None):
+        ones, size = torch.ones_like(logits[:, 0]), logits.shape[1]
+        limits = (min_p, 0 * ones), (k, (size * ones).int()), (p, ones)
+        filters = Filters(*((off if given is None else given)[:, None] for given, off in limits))
+        temperature = ones if temperature is None else temperature
+        draw_for(size)(logits, temperature, ones.long(), ones.long(), filters)
+        return logits
+
+    def by_request(name):
+        return lambda logits, requests, values: process(logits, **{name: values[requests]})
 
     def keep_the_best(logits, k, p, **_):
-        topk_topp.mask_rows_(logits, k, p)
-        return logits
+        return process(logits, k=k, p=p)
 
     sampling = "vllm.v1.worker.gpu.sample"
     return {
         f"{sampling}.gumbel.gumbel_sample": sample,
-        f"{sampling}.gumbel.apply_temperature": by_request(draw.scale_rows_),
-        f"{sampling}.min_p.apply_min_p": by_request(min_p.mask_rows_),
+        f"{sampling}.gumbel.apply_temperature": by_request("temperature"),
+        f"{sampling}.min_p.apply_min_p": by_request("min_p"),
         "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": keep_the_best,
     }
 

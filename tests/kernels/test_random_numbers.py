@@ -5,19 +5,20 @@ import pytest
 import torch
 from scipy import stats
 
-from vllm_ascend_mtp.sampling.draw import uniform
+from vllm_ascend_mtp.sampling.noise import Noise
 from vllm_ascend_mtp.tools.doctor.cases.tensors import CASES
 from vllm_ascend_mtp.tools.doctor.trial import try_case
 
 SIGNIFICANCE = 1e-4
 ITEMS = torch.arange(3 << 15)
 SAME = torch.zeros_like(ITEMS)
+NOISE = Noise(3, torch.device("cpu"))
 
 
-def bits(seeds, positions):
+def bits(seeds, positions, columns=0):
     """On the host. The doctor's cases below hold the device to the same numbers."""
-    parts = map(uniform, seeds.split(4096), positions.split(4096))
-    return (torch.cat(list(parts)) * 2**24).long().numpy() - 1
+    parts = map(NOISE.uniform, seeds.split(4096), positions.split(4096))
+    return (torch.cat(list(parts)) * 2**24).long().numpy()[:, columns] - 1
 
 
 def is_even(values, bins):
@@ -45,6 +46,11 @@ def test_runs_of_three_are_uniform_and_independent(seeds, positions):
     assert is_even((first >> 20) * 256 + (second >> 20) * 16 + (third >> 20), 4096)
 
 
+def test_the_numbers_of_one_row_are_independent():
+    first, second, third = bits(SAME + 42, ITEMS, slice(None)).T >> 20
+    assert is_even(first * 256 + second * 16 + third, 4096)
+
+
 def test_every_bit_of_the_seed_and_the_position_changes_the_whole_number():
     seeds, positions = ITEMS[:2048] * 0x9E3779B97F4A7, ITEMS[:2048] * 509
     flips = [(seeds ^ (torch.tensor(1) << bit), positions) for bit in range(64)]
@@ -61,8 +67,8 @@ def case_named(name):
 
 
 @pytest.mark.parametrize("mode", ["acl", "torchair"])
-@pytest.mark.parametrize("name", ["random numbers", "sampling"])
-def test_the_device_draws_what_python_does(name, mode):
+@pytest.mark.parametrize("name", [case.name for case in CASES[:-1]])
+def test_the_device_draws_what_the_host_does(name, mode):
     result = try_case(case_named(name), mode)
     assert result.status == "ok", result.detail
 

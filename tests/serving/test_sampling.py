@@ -1,6 +1,7 @@
 """Every sampling feature with MTP, each against the fp32 model's own distribution."""
 
 import json
+import operator
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 from scipy import stats
 from transformers import AutoTokenizer
 
+from tests.harness.server import simulating
 from tests.harness.trial import check_decoding_stays_in_graphs
 from vllm_ascend_mtp.reference.language import prompt_ids
 
@@ -72,6 +74,45 @@ def test_a_seed_fixes_the_draw(server):
     first, other = (server.generate(PROMPT, 40, temperature=1, seed=seed) for seed in (3, 4))
     assert server.generate(PROMPT, 40, temperature=1, seed=3) == first
     assert other != first
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 9, "presence_penalty": 1}])
+def test_drafts_leave_the_tokens_of_a_seed_as_they_are(server, server_without_mtp, options):
+    drafted, plain = (
+        draw(running, range(14), 8, temperature=HOT, **options)
+        for running in (server, server_without_mtp)
+    )
+    assert len(set(map(tuple, plain))) > 1
+    assert sum(map(operator.eq, drafted, plain)) >= 8  # Of 14: rounding may part a draw.
+
+
+def test_extras_give_the_same_in_the_graph_and_around_it(server):
+    """A bad word, here one that never comes up, takes all of a step's extras out of the graph."""
+
+    def reply(**more):
+        options = {"temperature": 1, "top_p": 0.9, "seed": 4, "max_tokens": 40, "ignore_eos": True}
+        options |= {"frequency_penalty": 1, "repetition_penalty": 1.2, "logit_bias": {7: 2}}
+        options |= {"logprobs": True, "top_logprobs": 3, "cache_salt": str(len(more))}
+        messages = [{"role": "user", "content": "Tell me a story about Anna."}]
+        (before,) = server.rpc("step_ledger")
+        answer = server.post("/v1/chat/completions", messages=messages, **options, **more).json()
+        (after,) = server.rpc("step_ledger")
+        # Not the top tokens' names, since equal logits come in any order.
+        found = [
+            (entry["token"], entry["logprob"], [top["logprob"] for top in entry["top_logprobs"]])
+            for entry in answer["choices"][0]["logprobs"]["content"]
+        ]
+        return found, simulating() and after["launches"] - before["launches"]
+
+    (inside, few), (outside, many) = reply(), reply(bad_words=["zq zq zq zq"])
+    assert inside == outside
+    assert not simulating() or 5 * few < many
+
+
+def test_logprobs_alone_take_no_penalty_from_the_last_request(server):
+    plain = server.generate(PROMPT[:9], 20)
+    assert set(server.generate(PROMPT[:9], 20, allowed_token_ids=[7], presence_penalty=2)) == {7}
+    assert server.generate(PROMPT[:9], 20, logprobs=1) == plain
 
 
 def test_greedy_requests_stay_greedy_beside_random_ones(server, judge):
@@ -268,5 +309,9 @@ def test_a_bad_request_gets_a_400_and_disturbs_no_other(server, judge):
 def test_no_sampling_feature_left_the_graphs_or_waited(server, server_without_mtp):
     everything = {"temperature": 1, "top_k": 5, "frequency_penalty": 1, "logprobs": 2}
     for running in server, server_without_mtp:
-        running.generate(PROMPT, 90, logit_bias={7: 1}, **everything)
+        (before,) = running.rpc("step_ledger")
+        running.generate(PROMPT, 90, logit_bias={7: 1}, min_tokens=5, **everything)
+        (after,) = running.rpc("step_ledger")
         check_decoding_stays_in_graphs(running)
+        steps = after["decode_steps"] - before["decode_steps"]
+        assert not simulating() or after["launches"] - before["launches"] <= 12 * steps

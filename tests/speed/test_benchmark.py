@@ -42,7 +42,7 @@ def test_a_steady_step_is_two_replays_and_a_few_launches(demo_model, tmp_path):
             continue
         counts = {(s["graph_replays"], s["host_waits"], s["eager_decode_steps"]) for s in steps}
         assert counts == {(2, 0, 0)}
-        if result["load"]["sampling"] in ("greedy", "temperature, top-k, top-p"):
+        if result["load"]["sampling"] != "grammar":
             assert max(step["launches"] for step in steps) <= 12
             assert sum(step["graph_updates"] > 0 for step in steps) <= len(steps) / 4
         longest = CONTEXT + 128 + (STEPS + 64) * (1 + DRAFTS)

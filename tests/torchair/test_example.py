@@ -41,13 +41,14 @@ def run_example(model, *flags, cold=False):
 
 def test_acl_graphs_of_mla_with_mtp(demo_model):
     """The larger graphs also have rows for 256 prompt tokens."""
-    names = "target", "sample_random_draft", "sample_greedy_draft"
+    names = "filtered_extras", "greedy_extras", "filtered", "random", "greedy"
+    names = "target", *(f"sample_{name}_draft" for name in names)
     assert run_example(demo_model, "--mode", "acl", cold=True) == [
         (f"{name}_{rows}", str(rows), str(4 * rows)) for rows in (66, 2) for name in names
     ]
 
 
 def test_torchair_graphs_of_gqa_without_mtp(gqa_model):
-    names = "target", "sample_random", "sample_greedy"
+    names = "target", "sample_filtered_extras", "sample_random", "sample_greedy"
     graphs = run_example(gqa_model, "--mode", "torchair", "--drafts", "0")
     assert graphs == [(f"{name}_{rows}", rows, rows) for rows in ("258", "2") for name in names]

@@ -77,6 +77,7 @@ def fingerprint(config: VllmConfig) -> str:
         "masks_tokens": bool(config.model_config.masked_token_ids),
         "drafts": config.num_speculative_tokens,
         "synthetic": bool(speculation and speculation.synthetic_acceptance_rates),
+        "logprobs_mode": config.model_config.logprobs_mode,
         "plain_forms": sorted(withdrawn),
         "shapes": [
             cache.num_gpu_blocks,

@@ -10,7 +10,8 @@ from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
 from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
 from vllm_ascend_mtp.quantization.linear import float_weight
-from vllm_ascend_mtp.sampling.draw import sample_rows
+from vllm_ascend_mtp.sampling.draw import Draw
+from vllm_ascend_mtp.sampling.filters import Filters
 
 
 def norms(bench: Bench) -> None:
@@ -70,9 +71,17 @@ def draw(bench: Bench) -> None:
     logits = torch.full((TOKENS, vocabulary), -torch.inf)
     logits[:, torch.linspace(0, vocabulary - 1, 64).long()] = 0
     seeds = torch.randint(-(2**63), 2**63 - 1, (TOKENS,), generator=bench.generator)
-    inputs = logits, torch.zeros(TOKENS, dtype=torch.bool), seeds, seeds % 2**17
-    drawn = sample_rows(*(part.to(bench.device) for part in inputs))
-    if not torch.equal(drawn.cpu(), sample_rows(*inputs)):
+    # Top-p ends halfway through a token's chance, in the rows that have it.
+    top_p = torch.where(seeds % 2 == 0, 40.5 / 64, 1.0)[:, None]
+    limits = 0 * top_p, torch.full((TOKENS, 1), vocabulary, dtype=torch.int32), top_p
+
+    def drawn_on(device: torch.device) -> torch.Tensor:
+        ones, keys = torch.ones(TOKENS, device=device), seeds.to(device)
+        positions = (seeds % 2**17).to(device)
+        filters = Filters(*(limit.to(device) for limit in limits))
+        return Draw(vocabulary, device)(logits.to(device), ones, keys, positions, filters).cpu()
+
+    if not torch.equal(drawn_on(bench.device), drawn_on(torch.device("cpu"))):
         raise RuntimeError("it gave other tokens than the host did from the same seeds")
 
 

@@ -1,53 +1,56 @@
-"""Temperature, and the draw itself.
+"""The random draw: a race among groups of tokens, and then one within the group that won.
 
-vLLM adds Gumbel noise to every logit. One uniform number a row and the inverse CDF give the
-same distribution for far less hashing.
+A runner's time is an exponential number over its chance, so it wins with just that chance. This
+is vLLM's Gumbel noise, and as steady under rounding, with hundreds of numbers a row in place of
+one for each token.
 """
-
-import math
 
 import torch
 from torch import Tensor
 
-# No integer here passes 2**24, up to which CANN promises remainders and even float32 is exact.
-_LANE = 1 << 12
-# Its remainders weigh the bytes. With it, no two seeds share the first round's lanes.
-WEIGHT_SOURCE = 16_777_192
-WEIGHT_BOUNDS = (1501, 2525, 8)
+from vllm_ascend_mtp.sampling.filters import Cut, Filters
+from vllm_ascend_mtp.sampling.groups import GROUP, in_groups, pick_group
+from vllm_ascend_mtp.sampling.noise import Noise
 
 
-def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
-    """A float32 in (0, 1] that depends on the int64 seed and the position alone.
+class Draw:
+    def __init__(self, vocab_size: int, device: torch.device, in_place: bool = False) -> None:
+        """With `in_place` a call leaves the logits tempered and filtered, and else untouched."""
+        self._groups = -(-vocab_size // GROUP)
+        self._in_place = in_place
+        self.noise = Noise(self._groups + GROUP, device)
 
-    Each round folds bytes into 12-bit lanes by weighted sums. Their squares are the next bytes.
-    """
-    bounds = torch.arange(*WEIGHT_BOUNDS, dtype=torch.int32, device=seeds.device)
-    weights = torch.remainder(WEIGHT_SOURCE, bounds)
+    def __call__(
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        filters: Filters | None = None,
+    ) -> Tensor:
+        """One token for each row of float32 logits. Capturable.
 
-    def fold(words: Tensor, num_lanes: int) -> Tensor:
-        data = words.view(torch.uint8).view(len(words), 1, -1)
-        by_lane = weights[: num_lanes * data.shape[2]].view(num_lanes, -1)
-        return (data * by_lane).sum(-1, dtype=torch.int32) % _LANE
+        It is the best token at temperature 0, and where a logit of NaN or +inf leaves no chances.
+        """
+        best, is_greedy = logits.argmax(-1), temperature == 0
+        divisor = temperature.masked_fill(is_greedy, 1.0)[:, None]
+        tempered = logits.div_(divisor) if self._in_place else logits / divisor
+        chances = in_groups(tempered.softmax(-1))
+        cut = None if filters is None else Cut.of(chances, filters, logits.shape[1])
+        masses = chances.sum(-1) if cut is None else cut.masses
 
-    # Zeros would stay zeros, so positions count from 1.
-    lanes = fold(torch.stack((seeds, positions.long() + 1), dim=1), 8)
-    lanes = fold(lanes * lanes, 4)
-    high, low = fold(lanes * lanes, 2).unbind(1)
-    return (high * _LANE + low + 1) * _LANE**-2
+        # Never 0, by which a token without a chance would be NaN.
+        logs = self.noise.uniform(seeds, positions).log().clamp(max=-(2.0**-25))
+        group = _race(masses, logs[:, : self._groups]).clamp(0, self._groups - 1)[:, None]
+        runners = pick_group(chances, group)
+        if cut is not None:
+            runners = runners.masked_fill(cut.drops_in(group, runners), 0)
+        drawn = group[:, 0] * GROUP + _race(runners, logs[:, self._groups :])
 
-
-def sample_rows(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """One token for each row of tempered float32 logits; NaN counts as masked. Capturable."""
-    logits = logits.nan_to_num(-math.inf, torch.finfo(logits.dtype).max, -math.inf)
-    probs = logits.softmax(-1)
-    # A parallel cumsum need not be flat across a masked token, nor end at 1. So masked tokens
-    # are struck out, and the target is a share of the highest value that remains.
-    cdf = probs.cumsum(-1).masked_fill_(probs == 0, -1.0)
-    target = cdf.max(-1, keepdim=True).values * uniform(seeds, positions)[:, None]
-    drawn = cdf.masked_fill_(cdf < target, math.inf).argmin(-1)
-    return torch.where(greedy, logits.argmax(-1), drawn)
+        if self._in_place and cut is not None and filters is not None:
+            cut.mask_(logits, chances, filters.top_k)
+        return torch.where(~is_greedy & (runners.sum(-1) > 0), drawn, best)
 
 
-def scale_rows_(logits: Tensor, temperature: Tensor) -> None:
-    """Divide each row by its temperature; 0 leaves the row. Capturable."""
-    logits.div_(temperature.masked_fill(temperature == 0, 1.0)[:, None])
+def _race(chances: Tensor, logs: Tensor) -> Tensor:
+    return (chances / logs).argmin(-1)

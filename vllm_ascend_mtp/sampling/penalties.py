@@ -38,7 +38,7 @@ def apply_penalties(
 def count_tokens_(counts: Tensor, requests: Tensor, token_ids: Tensor, live: Tensor) -> None:
     """Count the live ones of `[rows, n]` new tokens in their requests' rows of `counts`.
 
-    Eagerly and in an ACL graph it touches only those cells. torchair would copy the whole table.
+    Eagerly and in an ACL graph it touches only those cells. torchair copies the whole table.
     """
     add_at_(counts, (requests[:, None], token_ids * live), live)
 

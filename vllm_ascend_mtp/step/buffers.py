@@ -13,6 +13,8 @@ from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.context import StepContext
 
 _ALIGNMENT = 64
+# The most top logprobs that a graph computes, which is vLLM's default limit.
+_GRAPH_LOGPROBS = 20
 _DTYPES = {
     "indices": torch.int64,
     "seeds": torch.int64,
@@ -99,12 +101,17 @@ class StepBuffers:
     """How many of the request's tokens gave a NaN."""
     results: torch.Tensor
     """The sampled tokens, how many of them stand, and `nans`: one copy takes all to the host."""
+    # Logprobs: of the sampled token and then of the best ones, and the sampled token's rank.
+    top_ids: torch.Tensor
+    top_scores: torch.Tensor
+    ranks: torch.Tensor
 
     @classmethod
     def allocate(cls, context: StepContext, inputs: RowInputs) -> StepBuffers:
         model, width = context.config.model_config, context.width
         rows = len(inputs.indices)
         requests = min(rows, context.states.max_num_reqs)
+        top = min(_GRAPH_LOGPROBS, model.get_vocab_size())
 
         def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=context.device)
@@ -117,6 +124,9 @@ class StepBuffers:
             logits=zeros(torch.float32, requests, width, model.get_vocab_size()),
             nans=zeros(torch.int32, requests),
             results=zeros(torch.int32, requests, width + 2),
+            top_ids=zeros(torch.int32, requests, width, 1 + top),
+            top_scores=zeros(torch.float32, requests, width, 1 + top),
+            ranks=zeros(torch.int32, requests, width),
         )
 
     def under(self, inputs: RowInputs) -> StepBuffers:
@@ -126,6 +136,14 @@ class StepBuffers:
 
     def first(self, count: int) -> StepBuffers:
         return self.under(self.inputs.first(count))
+
+    def by_query(self, values: torch.Tensor) -> torch.Tensor:
+        """Each row's value, once for each of its queries."""
+        return values[:, None].expand_as(self.positions).flatten()
+
+    @property
+    def width(self) -> int:
+        return self.positions.shape[1]
 
     @property
     def last_rows(self) -> StepBuffers:
@@ -141,8 +159,7 @@ class StepBuffers:
 
     @property
     def columns(self) -> torch.Tensor:
-        width = self.positions.shape[1]
-        return torch.arange(width, dtype=torch.int32, device=self.positions.device)
+        return torch.arange(self.width, dtype=torch.int32, device=self.positions.device)
 
     @property
     def in_query(self) -> torch.Tensor:

@@ -9,20 +9,26 @@ from __future__ import annotations
 
 import torch
 
-from vllm_ascend_mtp.sampling import draw, min_p, topk_topp
+from vllm_ascend_mtp.sampling.draw import Draw
+from vllm_ascend_mtp.sampling.filters import Filters
 from vllm_ascend_mtp.sampling.indexing import put_where_
 from vllm_ascend_mtp.step.buffers import StepBuffers
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.forward import as_on_first_pcp_rank
+from vllm_ascend_mtp.step.sampling import Sampling
 from vllm_ascend_mtp.step.synthetic import SyntheticAcceptance
 
 
 def sample_and_commit(
-    context: StepContext, rows: StepBuffers, random: bool, synthetic: SyntheticAcceptance | None
+    context: StepContext,
+    rows: StepBuffers,
+    sampling: Sampling,
+    draw: Draw,
+    synthetic: SyntheticAcceptance | None,
 ) -> None:
     """`rows` are the last rows. Device work only, so that it can be captured."""
     misses = None if synthetic is None else synthetic.misses(rows)
-    sampled = as_on_first_pcp_rank((_draw(rows) if random else rows.logits.argmax(dim=-1)).int())
+    sampled = as_on_first_pcp_rank(_sample(rows, sampling, draw).int())
     counts = rows.inputs.samples.int()
     drafts = rows.input_ids[:, 1:]
     if misses is not None:
@@ -31,7 +37,7 @@ def sample_and_commit(
         drafted = torch.cat([drafts, sampled[:, -1:]], dim=1)
         sampled = torch.where(rows.columns < accepted[:, None], drafted, sampled)
         counts = counts * (1 + accepted)
-    elif context.width > 1:
+    elif rows.width > 1:
         counts = counts * (1 + count_accepted(sampled, drafts, rows.in_query[:, 1:]))
     rows.results.copy_(torch.cat([sampled, counts[:, None], rows.nans[:, None]], dim=1))
 
@@ -53,15 +59,13 @@ def _count_before(misses: torch.Tensor) -> torch.Tensor:
     return (misses.cumsum(1, dtype=torch.int32) == 0).sum(1, dtype=torch.int32)
 
 
-def _draw(rows: StepBuffers) -> torch.Tensor:
-    def per_query(values: torch.Tensor) -> torch.Tensor:
-        return values[:, None].expand_as(rows.positions).flatten()
-
-    inputs, logits = rows.inputs, rows.logits.flatten(0, 1)
-    temperature = per_query(inputs.temperature)
-    draw.scale_rows_(logits, temperature)
-    min_p.mask_rows_(logits, per_query(inputs.min_p))
-    topk_topp.mask_rows_(logits, per_query(inputs.top_k), per_query(inputs.top_p))
-    positions = rows.positions.flatten()
-    drawn = draw.sample_rows(logits, temperature == 0, per_query(inputs.seeds), positions)
+def _sample(rows: StepBuffers, sampling: Sampling, draw: Draw) -> torch.Tensor:
+    if not sampling.random:
+        return rows.logits.argmax(dim=-1)
+    inputs, filters = rows.inputs, None
+    if sampling.filters:
+        limits = inputs.min_p, inputs.top_k, inputs.top_p
+        filters = Filters(*(rows.by_query(limit)[:, None] for limit in limits))
+    temperature, seeds = rows.by_query(inputs.temperature), rows.by_query(inputs.seeds)
+    drawn = draw(rows.logits.flatten(0, 1), temperature, seeds, rows.positions.flatten(), filters)
     return drawn.view_as(rows.positions)

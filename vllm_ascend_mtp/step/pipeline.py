@@ -11,6 +11,7 @@ from vllm.forward_context import DPMetadata
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 
+from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import Graphs
@@ -25,6 +26,7 @@ from vllm_ascend_mtp.step.forward import Forward, PagedCache
 from vllm_ascend_mtp.step.lengths import BoundedLengths, DeviceLengths, ReadBackLengths
 from vllm_ascend_mtp.step.packed import Packed
 from vllm_ascend_mtp.step.prompts import has_images, scores_prompts
+from vllm_ascend_mtp.step.sampling import EVERYTHING, Sampling, cheapest
 from vllm_ascend_mtp.step.stages import Stage, Stages
 from vllm_ascend_mtp.step.target import EagerWork
 from vllm_ascend_mtp.step.vote import Vote, agree
@@ -38,6 +40,7 @@ class Step:
     eager: EagerWork | None = None
     holds_prefill: bool = False
     """On any DP rank. An arrival from a prefill server does not count."""
+    in_halves: bool = False
 
 
 class Pipeline:
@@ -46,6 +49,7 @@ class Pipeline:
         self.context = context
         self.cache = cache
         self.sizes = graph_sizes(context.config)
+        self._halved_sizes = micro_batched_sizes(context.config, self.sizes)
         self._uploaders = {size: Uploader(context, size) for size in self.sizes}
         largest = StepBuffers.allocate(context, self._uploaders[self.sizes[-1]].inputs)
         self._rows = {size: largest.under(each.inputs) for size, each in self._uploaders.items()}
@@ -87,6 +91,7 @@ class Pipeline:
         if not vote.rows:
             return None
         step = Step(batch, self.sizes[bisect_left(self.sizes, vote.rows)], None, vote.holds_prefill)
+        step.in_halves = step.size in self._halved_sizes and not vote.holds_prefill
         if vote.is_eager:
             step.eager = work or EagerWork(Packed(batch))
             if parallel.data_parallel_size > 1:
@@ -103,7 +108,7 @@ class Pipeline:
         self._uploaders[step.size].upload(batch, capacity)
         if step.eager is None:
             self._graph_lengths.before_target(batch, step.size)
-            self.stages.run(rows, (Stage.TARGET,))
+            self.stages.run(rows, (Stage.TARGET_HALVES if step.in_halves else Stage.TARGET,))
             return
         if self.host_lengths is not self._graph_lengths:
             self.host_lengths.read_back(batch)
@@ -117,13 +122,13 @@ class Pipeline:
     ) -> tuple[torch.Tensor, LogprobsTensors | None]:
         """The requests' `StepBuffers.results`, which the next step overwrites, and logprobs."""
         live = self.live_rows(step)
-        extras = SamplingExtras(self.context, step.batch, live)
-        extras.before_sampling(grammar)
-        temperatures = self.context.sampler.sampling_states.temperature.np[step.batch.indices]
-        self.finish(step, Stage.SAMPLE_RANDOM if temperatures.any() else Stage.SAMPLE_GREEDY)
+        extras = SamplingExtras(self.context, step.batch, live, grammar)
+        extras.before_sampling()
+        forms, states = self.stages.samplings, self.context.sampler.sampling_states
+        self.finish(step, cheapest(forms, states, step.batch.indices, extras.in_graph))
         return live.results, extras.after_sampling()
 
-    def finish(self, step: Step, sampling: Stage) -> None:
+    def finish(self, step: Step, sampling: Sampling) -> None:
         for program in self.stages.after_target(sampling):
             if program == (Stage.DRAFT,):
                 self._graph_lengths.before_drafting(step.batch, step.size)
@@ -139,6 +144,6 @@ class Pipeline:
         """A step with the collectives and the memory of a real one, that writes to no cache."""
         step = Step(Batch.blank(), size)
         self.run_target(step)
-        self.finish(step, Stage.SAMPLE_RANDOM)
+        self.finish(step, EVERYTHING)
         if capture:
-            self.stages.capture(self._rows[size])
+            self.stages.capture(self._rows[size], size in self._halved_sizes)

@@ -7,7 +7,7 @@ import math
 import torch
 from vllm.logger import init_logger
 
-from vllm_ascend_mtp.sampling import draw
+from vllm_ascend_mtp.sampling.noise import Noise
 from vllm_ascend_mtp.step.buffers import StepBuffers
 
 logger = init_logger("vllm.ascend_mtp")
@@ -17,6 +17,7 @@ class SyntheticAcceptance:
     def __init__(self, rates: list[float], device: torch.device) -> None:
         """Rate `i` is the chance that the first `i + 1` drafts all stand."""
         self._rates = torch.tensor(rates, dtype=torch.float32, device=device)
+        self._noise = Noise(1, device)
         logger.warning_once(
             "Synthetic acceptance is on: drafts are accepted by chance, for a mean of %g tokens "
             "a step. The generated text is wrong by design. Use it for benchmarks only.",
@@ -30,8 +31,8 @@ class SyntheticAcceptance:
         the seed and the position by integer arithmetic, and so is the same on every rank.
         """
         # A token's own draw takes the position itself, and must not depend on this one.
-        chance = draw.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
+        chance = self._noise.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
         # A grammar would end the request over a token that it has ruled out.
         following = torch.cat([rows.input_ids[:, 1:], rows.input_ids[:, :1]], dim=1)
         logits = rows.logits.gather(2, following[:, :, None].long())[:, :-1, 0]
-        return (chance[:, None] > self._rates) | (logits == -math.inf)
+        return (chance > self._rates) | (logits == -math.inf)

@@ -31,7 +31,7 @@ from vllm_ascend_mtp.step.drafters.medusa import HeadSpeculator
 from vllm_ascend_mtp.step.forward import PagedCache
 from vllm_ascend_mtp.step.output import start_copy
 from vllm_ascend_mtp.step.pipeline import Pipeline, Step
-from vllm_ascend_mtp.step.stages import Stage
+from vllm_ascend_mtp.step.sampling import GREEDY
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.ledger import StepLedger
 
@@ -170,7 +170,7 @@ class AscendRunner(GPUModelRunner):
         with self.ledger:
             if (step := self.pipeline.prepare(SchedulerOutput.make_empty())) is not None:
                 self._run_target(step)
-                self.pipeline.finish(step, Stage.SAMPLE_GREEDY)
+                self.pipeline.finish(step, GREEDY)
         self.ledger.close_step(step)
 
     def _update_requests(self, scheduled: SchedulerOutput) -> None:

@@ -1,18 +1,20 @@
 """The plugin's own tensor code, where it leans on ATen kernels that an NPU may do differently."""
 
-import struct
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.attention.shard import Shard
-from vllm_ascend_mtp.sampling import topk_topp
 from vllm_ascend_mtp.sampling.bitmask import pack_bits, unpack_bits
-from vllm_ascend_mtp.sampling.draw import WEIGHT_BOUNDS, WEIGHT_SOURCE, sample_rows, uniform
+from vllm_ascend_mtp.sampling.draw import Draw
+from vllm_ascend_mtp.sampling.filters import Filters
+from vllm_ascend_mtp.sampling.groups import GROUP
 from vllm_ascend_mtp.sampling.indexing import read_clamped
+from vllm_ascend_mtp.sampling.noise import Noise
 from vllm_ascend_mtp.sampling.penalties import count_tokens_
-from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs
+from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, Weights
 
 _ROWS, _VOCABULARY = 4, 4096
 # Over 2**24 cells, beyond which arithmetic that goes through float32 misses.
@@ -20,50 +22,58 @@ _COUNT_TABLE = (160, 129280)
 
 
 def _draws(_: int, rows: int = 256) -> Inputs:
-    seeds = torch.randint(-(2**63), 2**63 - 1, (rows,))
-    return {"seeds": seeds, "positions": torch.randint(2**21, (rows,))}
+    return {
+        "draw": Weights((), lambda: Draw(_VOCABULARY, torch.device("npu"), in_place=True)),
+        "seeds": torch.randint(-(2**63), 2**63 - 1, (rows,)),
+        "positions": torch.randint(2**21, (rows,)),
+    }
 
 
-def _random_bits(seeds: Tensor, positions: Tensor) -> Outputs:
-    return (uniform(seeds, positions) * 2**24).int()
+def _random_bits(draw: Draw, seeds: Tensor, positions: Tensor) -> Outputs:
+    return (draw.noise.uniform(seeds, positions) * 2**24).int()
 
 
-def _random_bits_in_python(seeds: Tensor, positions: Tensor) -> Tensor:
-    weights = [WEIGHT_SOURCE % bound for bound in range(*WEIGHT_BOUNDS)]
-    results = []
-    for seed, position in zip(seeds.tolist(), positions.tolist(), strict=True):
-        data = struct.pack("<qq", seed, position + 1)
-        for num_lanes in (8, 4, 2):
-            unused = iter(weights)
-            lanes = [sum(byte * next(unused) for byte in data) % 4096 for _ in range(num_lanes)]
-            data = struct.pack(f"<{num_lanes}i", *(lane**2 for lane in lanes))
-        results.append(lanes[0] * 4096 + lanes[1] + 1)
-    return torch.tensor(results)
+def _random_bits_on_the_host(draw: object, seeds: Tensor, positions: Tensor) -> Outputs:
+    return _random_bits(Draw(_VOCABULARY, seeds.device), seeds, positions)
 
 
 def _logits_to_sample(trial: int) -> Inputs:
-    """A few tokens hold nearly all the mass, so that rounding does not move the draw."""
-    logits = 12 * torch.randn(_ROWS, _VOCABULARY)
-    return {"logits": logits, "greedy": torch.arange(_ROWS) == 0, **_draws(trial, _ROWS)}
+    logits, temperature = 3 * torch.randn(_ROWS, _VOCABULARY), torch.tensor([0, 0.6, 1, 2])
+    return {"logits": logits, "temperature": temperature, **_draws(trial, _ROWS)}
+
+
+def _sampled(draw: Draw, logits: Tensor, **inputs: Any) -> Outputs:
+    return draw(logits.clone(), **inputs)
 
 
 def _sampled_in_float64(
-    logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor
+    draw: object, logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor
 ) -> Outputs:
-    shares = _random_bits_in_python(seeds, positions).double() / 2**24
-    drawn = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), shares[:, None])
-    return torch.where(greedy, logits.argmax(-1), drawn[:, 0])
+    groups, tokens = _VOCABULARY // GROUP, logits.argmax(-1)
+    times = -Noise(groups + GROUP, seeds.device).uniform(seeds, positions).double().log()
+    for row in temperature.nonzero()[:, 0]:
+        chances = (logits[row].double() / temperature[row]).exp().view(groups, GROUP)
+        group = (times[row, :groups] / chances.sum(-1)).argmin()
+        tokens[row] = group * GROUP + (times[row, groups:] / chances[group]).argmin()
+    return tokens
 
 
-def _logits_to_cut(_: int) -> Inputs:
+def _logits_to_cut(trial: int) -> Inputs:
     k, p = torch.tensor([1, 20, 2000, _VOCABULARY]), torch.tensor([1.0, 0.5, 1.0, 0.8])
-    return {"logits": 6 * torch.randn(_ROWS, _VOCABULARY), "k": k.int(), "p": p}
+    limits = {"k": k.int()[:, None], "p": p[:, None]}
+    # Halves, so that top-p ends among equal logits.
+    logits = (4 * torch.randn(_ROWS, _VOCABULARY)).round() / 2
+    return {"logits": logits, **limits, **_draws(trial, _ROWS)}
 
 
-def _kept(logits: Tensor, k: Tensor, p: Tensor) -> Outputs:
+def _kept(draw: Draw, logits: Tensor, k: Tensor, p: Tensor, **inputs: Tensor) -> Outputs:
     logits = logits.clone()
-    topk_topp.mask_rows_(logits, k, p)
-    return logits > -1e30
+    drawn = draw(logits, torch.ones_like(p[:, 0]), filters=Filters(0 * p, k, p), **inputs)
+    return logits > -1e30, drawn
+
+
+def _kept_on_the_host(draw: object, **inputs: Tensor) -> Outputs:
+    return _kept(Draw(_VOCABULARY, torch.device("cpu"), in_place=True), **inputs)
 
 
 def _new_tokens(_: int) -> Inputs:
@@ -106,10 +116,10 @@ def _slots(positions: Tensor, table: Tensor) -> Outputs:
 
 
 CASES = [
-    Case("random numbers", _draws, _random_bits, _random_bits_in_python),
-    Case("sampling", _logits_to_sample, sample_rows, _sampled_in_float64),
-    Case("token counts", _new_tokens, _counted, _counted_in_python, graphs=("acl",)),
-    Case("token sets as bits", _token_sets, _unpacked, _unpacked_in_python, graphs=()),
-    Case("top-k above 1024, and top-p", _logits_to_cut, _kept, _kept),
+    Case("random numbers", _draws, _random_bits, _random_bits_on_the_host),
+    Case("sampling", _logits_to_sample, _sampled, _sampled_in_float64),
+    Case("token counts", _new_tokens, _counted, _counted_in_python),
+    Case("token sets as bits", _token_sets, _unpacked, _unpacked_in_python, graphs=("acl",)),
+    Case("top-k above 1024, and top-p", _logits_to_cut, _kept, _kept_on_the_host),
     Case("cache slots of a shard", _positions, _slots, _slots),
 ]
