@@ -6,6 +6,8 @@ import numpy as np
 
 from vllm_ascend_mtp.attention.bounds import Bounds
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.attention.window import Window
+from vllm_ascend_mtp.config.caches import has_int8_latents
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.context import StepContext
@@ -39,13 +41,18 @@ class BoundedLengths(DeviceLengths):
         self._visibility = visibility
         self._bounds = Bounds(visibility.max_entries)
         self._passes = [HostLengths() for _ in range(context.width)]
+        if has_int8_latents(context.config) and not visibility.exact:
+            self._passes[0] = Window.of(context.config, visibility.max_entries, context.device)
 
     def of_pass(self, ahead: int) -> HostLengths:
         return self._passes[ahead]
 
     def before_target(self, batch: Batch, size: int) -> None:
-        ends = _row_starts(batch, batch.computed, size) + 2 * self._context.width
+        starts = _row_starts(batch, batch.computed, size)
+        ends = starts + 2 * self._context.width
         self._passes[0].values = bounds = self._bounds.covering(self._visibility.shard.count(ends))
+        if isinstance(self._passes[0], Window):
+            self._passes[0].place(starts)
         for lengths in self._passes[1:]:
             lengths.values = bounds[: self._context.states.max_num_reqs]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -104,6 +105,11 @@ class AscendRunner(GPUModelRunner):
         zeroer = BlockZeroer(self.kv_caches, self._zeros)
         cache = PagedCache(self.make_visibility(), self.block_tables, zeroer)
         self.pipeline = Pipeline(self._context, cache)
+
+    @override
+    def _init_kv_zero_meta(self) -> None:
+        """vLLM wants caches of mixed dtypes zeroed. The pipeline does that for every cache."""
+        self.kv_block_zeroer = SimpleNamespace(zero_block_ids=lambda blocks: None)
 
     @override
     def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
