@@ -15,7 +15,7 @@ from tests.harness.trial import (
 )
 from vllm_ascend_mtp.reference.language import prompt_ids
 
-GRAPHS_A_SIZE = 3
+GRAPHS_A_SIZE = 4
 SIZES = 2
 """The largest batch, and that with room for prompts."""
 
@@ -50,6 +50,7 @@ def finish_at_the_last_position(server, judge, requests):
 def test_three_drafts_from_a_cold_a_warm_and_a_damaged_cache(demo_model, judge, tmp_path):
     def draw():
         options = {"temperature": 2, "top_k": 50, "top_p": 0.999, "min_p": 1e-4, "seed": 3}
+        options |= {"presence_penalty": 0.5, "logit_bias": {7: 1}, "logprobs": 1}
         return server.generate(prompt_ids(1, seed=1), 40, **options)
 
     with serve(demo_model, 3, cache=tmp_path) as server:
