@@ -1,0 +1,77 @@
+"""`--enable-dbo`: decode steps in two halves, on two streams of a device that runs late."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.demo_checkpoint import derived
+from tests.harness.command import config_of
+from tests.harness.judge import RememberingJudge
+from tests.harness.layouts import DCP2, DP2, EP, PCP2, TORCHAIR, TP2, check, serve
+from tests.harness.server import LATE, mtp, simulating
+from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
+from vllm_ascend_mtp.reference.language import prompt_ids
+
+DBO = "--enable-dbo", "--dbo-decode-token-threshold", 8
+
+
+@pytest.fixture
+def deeper_model(demo_model, tmp_path):
+    """With a second MoE layer, which under sequence parallelism begins with scattered states."""
+    model = shutil.copytree(demo_model, tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights = {name.replace("layers.2.", "layers.3."): value for name, value in weights.items()}
+    for name in [name for name in weights if "layers.1." in name]:
+        share = 0.25 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+        weights[name.replace("layers.1.", "layers.2.")] = share * weights[name]
+    save_file(weights, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    return model
+
+
+@pytest.mark.ranks
+def test_halves_give_the_same_tokens_and_drafts(deeper_model):
+    def collectives_a_decode_step(requests):
+        before = server.ask_every_rank("step_ledger")[0]
+        prompts = [prompt_ids(9, seed) for seed in range(requests)]
+        server.choices(prompts, 60, headers={"X-data-parallel-rank": "0"})
+        after = server.ask_every_rank("step_ledger")[0]
+        steps, collectives = (after[key] - before[key] for key in ("decode_steps", "collectives"))
+        return collectives / steps
+
+    with serve(deeper_model, 2, *TP2, *DP2, *EP, *DBO, env={LATE: "1"}) as server:
+        check(server, RememberingJudge(deeper_model), 2, ranks=4)
+        names = {graph["name"] for graph in server.rpc("captured_graphs")[0]}
+        assert {name for name in names if "halves" in name} == {
+            "target_halves_3",
+            "target_halves_7",
+        }
+        if simulating():
+            assert collectives_a_decode_step(6) > collectives_a_decode_step(1)
+
+
+def test_the_threshold_counts_the_drafts_too(demo_model):
+    config = config_of(demo_model, *mtp(3), *DP2, *EP, "--enable-dbo", "--max-num-seqs", 16)
+    assert micro_batched_sizes(config, [1, 7, 8, 16, 80]) == {8, 16}
+    assert not config.parallel_config.use_ubatching
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "cause"),
+    [
+        ("glm-4", (*DP2, *EP), "a DeepSeek or a GLM-5"),
+        ("deepseek-v3", (*PCP2, *EP), "without PCP"),
+        ("deepseek-v3", (*DP2, *EP, *TP2, *DCP2), "without DCP"),
+        ("deepseek-v3", DP2, "data and expert parallelism"),
+        ("deepseek-v3", (*DP2, *EP, *TORCHAIR), "ACL graphs"),
+        ("deepseek-v3", (*DP2, *EP, "--enforce-eager"), "ACL graphs"),
+        ("deepseek-v3", (*DP2, *EP, "--dbo-prefill-token-threshold", 64), "only decode steps"),
+        ("deepseek-v3", (*DP2, *EP, "--pipeline-parallel-size", 2), "pipeline"),
+    ],
+)
+def test_what_cannot_run_in_halves_is_refused(demo_model, family, flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        config_of(derived(family), *flags, *DBO)
