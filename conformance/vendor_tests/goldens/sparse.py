@@ -133,12 +133,3 @@ def sparse_attention_in_int8(vendor: ModuleType) -> None:
         attention_mode=2,
     )
     assert_near(ours, expected.flatten(0, 1))
-
-
-@golden("npu_dynamic_block_quant", custom_op_test("npu_dynamic_block_quant"))
-def tiles(vendor: ModuleType) -> None:
-    latents = bf16(14, 512)
-    levels, steps = simulate("npu_dynamic_block_quant", latents)
-    expected = suite_of(vendor).calc_base(latents)
-    assert_same(levels, expected[0], within=1)
-    assert_near(steps, expected[1])

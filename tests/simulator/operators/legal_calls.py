@@ -89,7 +89,6 @@ LEGAL = {
         "layout_key": "PA_BSND",
         "sparse_count": 3,
     },
-    "npu_dynamic_block_quant": {"x": zeros(2, 256)},
     "npu_scatter_nd_update_": {
         "input": zeros(2, 16, 8),
         "indices": int32([[0, 3], [1, 15]]),

@@ -21,7 +21,7 @@ from tests.simulator.operators.test_int8 import assert_within_half_a_step, int8,
 from tests.simulator.operators.test_sparse import to_nz
 from vllm_ascend_mtp.simulator.rules import ContractError
 
-INDEXER, TILES = "npu_quant_lightning_indexer", "npu_dynamic_block_quant"
+INDEXER = "npu_quant_lightning_indexer"
 INT8, FP32 = torch.int8, torch.float32
 
 
@@ -37,19 +37,10 @@ INT8, FP32 = torch.int8, torch.float32
             dict.fromkeys(("weights", "query_dequant_scale"), zeros(2, 4).half() + 300),
             "must fit float16",
         ),
-        (TILES, {"x": zeros(2, 1, 1, 128)}, "the rank of x"),
-        (TILES, {"col_block_size": 64}, "col_block_size"),
     ],
 )
 def test_a_broken_rule_is_named(name, change, message):
     assert_refused(name, LEGAL[name] | change, message)
-
-
-def test_each_tile_has_its_own_scale():
-    x = rand(3, 2, 256)
-    levels, tile_scales = run(TILES, x=x)
-    assert tile_scales.shape == (3, 2, 2)
-    assert_within_half_a_step(levels.view(-1, 128), tile_scales.view(-1), x.view(-1, 128).double())
 
 
 def test_the_indexer_ranks_by_the_dequantized_scores():
@@ -205,16 +196,6 @@ def test_the_latent_write_quantizes_into_strips():
     assert torch.equal(stored["k_cache"].view(ropes.shape), ropes)
 
 
-def test_int8_rows_of_any_width_are_scattered():
-    name, rows = "npu_scatter_pa_kv_cache", {"key": int8(3, 1, 128), "value": int8(3, 1, 2)}
-    caches = {
-        f"{of}_cache": zeros(2, 16, 1, part.shape[2], dtype=INT8) for of, part in rows.items()
-    }
-    call = LEGAL[name] | rows | caches
-    assert torch.equal(run_in_place(name, **call)["value_cache"][1, 15], rows["value"][2])
-    assert_refused(name, call | {"value": zeros(3, 1, 1).half()}, "value must have dtype")
-
-
 def dense_call(latents, ropes):
     return {
         "query": int8(2, 3, 4, 512),
@@ -278,3 +259,15 @@ def test_dense_attention_rounds_its_weights_by_tiles_of_keys(tree):
 )
 def test_dense_attention_in_int8_has_rules_of_its_own(change, message):
     assert_refused(FIA, dense_call(int8(10, 128, 512), zeros(10, 128, 64)) | change, message)
+
+
+def test_an_int8_workspace_serves_only_as_many_queries_as_it_was_asked_for():
+    call = moved(dense_call(int8(10, 128, 512), zeros(10, 128, 64)), "npu")
+    call |= {"return_softmax_lse": False}
+    ask = operator(f"_{FIA}_get_max_workspace")
+    out = moved([zeros(2, 3, 4, 512), zeros(1, dtype=FP32)], "npu")
+    operator(FIA).out(**call, workspace=ask(**call), out=out)
+    by_query = "query", "query_rope", "dequant_scale_query"
+    fewer = {name: call[name][:, :2].contiguous() for name in by_query}
+    with pytest.raises(ContractError, match="workspace must hold"):
+        operator(FIA).out(**call, workspace=ask(**call | fewer), out=out)

@@ -166,7 +166,7 @@ def _check_rows_and_caches(
     check: Contract, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor
 ) -> None:
     # Neither operator has a kernel for fp32 on A2 and A3.
-    check.tensor("key", key, HALF + INT8, (None, None, None), contiguous=True)
+    check.tensor("key", key, HALF, (None, None, None), contiguous=True)
     dtype = (key.dtype,)
     check.tensor("value", value, dtype, (*key.shape[:2], None), contiguous=True)
     check.tensor("key_cache", key_cache, dtype, (None, None, *key.shape[1:]), contiguous=True)

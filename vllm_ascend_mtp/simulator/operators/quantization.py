@@ -27,7 +27,6 @@ SCALAR_TYPES = {
 }
 # All that the chip's buffer holds. The page says 10,496, which the tiling applies to the input.
 _WIDEST_GROUPED_SWIGLU = 5248
-TILE = 128
 
 
 def saturate(values: Tensor) -> Tensor:
@@ -39,14 +38,6 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.float().contiguous()
     scales = x.abs().amax(-1).div_(127)
     return saturate(x / scales.unsqueeze(-1)), scales
-
-
-def quantize_tiles(x: Tensor, clip: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
-    """As `quantize_rows` for every 128 channels, clipped at `clip` times their largest."""
-    tiles = x.float().unflatten(-1, (-1, TILE))
-    most = tiles.abs().amax(-1, keepdim=True) * clip
-    levels = saturate(tiles.clamp(-most, most) / (most / 127))
-    return levels.flatten(-2).contiguous(), (most[..., 0] / 127).contiguous()
 
 
 @operator(
@@ -93,23 +84,6 @@ def dynamic_quant(check: Contract, input: Tensor, dst_type: int | None) -> tuple
         scales = input.new_empty(input.shape[:-1], dtype=torch.float32)
         return input.new_empty(input.shape, dtype=torch.int8), scales
     return quantize_rows(input)
-
-
-@operator(
-    'npu_dynamic_block_quant(Tensor x, *, float min_scale=0.0, str round_mode="rint",'
-    " int dst_type=1, int row_block_size=1, int col_block_size=128, float dst_type_max=0.0)"
-    " -> (Tensor y, Tensor scale)",
-    source="ops-nn, dynamic_block_quant_i8_tiling.cpp, and torch_npu-npu_dynamic_block_quant.md",
-)
-def dynamic_block_quant(check: Contract, x: Tensor) -> tuple[Tensor, Tensor]:
-    check.tensor("x", x, HALF, nonempty=True)
-    check.between("the rank of x", x.dim(), 2, 3)
-    check.simulated("the channels past the last whole tile", x.shape[-1] % TILE, (0,))
-    require_nd(check, "x", x)
-    if check.shapes_only:
-        scales = x.new_empty((*x.shape[:-1], x.shape[-1] // TILE), dtype=torch.float32)
-        return x.new_empty(x.shape, dtype=torch.int8), scales
-    return quantize_tiles(x)
 
 
 @operator(

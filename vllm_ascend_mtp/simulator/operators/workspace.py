@@ -27,8 +27,20 @@ _SMALLEST_UNTOUCHED = 32 << 20
 
 
 def most_bytes(call: AttentionCall) -> int:
-    """What serves any batch and any lengths: about 131 MB at DeepSeek's and GLM's head sizes."""
+    """What serves any batch and any lengths: about 131 MB at DeepSeek's and GLM's head sizes.
+
+    In int8 it serves only as many queries a request as were asked for.
+    """
+    if call.int8:
+        return _int8_bytes(call.heads * call.query_sizes.get("S", 256))
     return _SPLIT_FUSE_BYTES if call.split_fuse else _tiled_bytes(call.head_dim, 512, 512)
+
+
+def _int8_bytes(rows: int) -> int:
+    """As `CalcWorkSpace` in incre_flash_attention_tiling.cpp, less a few kilobytes a core."""
+    scores_and_outputs = 14 * LATENT_DIM * min(rows, 256)
+    partial_results = 4 * 128 * (LATENT_DIM + 16)
+    return _LIBRARY_BYTES + 2 * _CORES * (scores_and_outputs + partial_results)
 
 
 def _tiled_bytes(head_dim: int, rows: int, keys: int) -> int:

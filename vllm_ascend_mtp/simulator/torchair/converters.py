@@ -43,7 +43,7 @@ _CONVERTED = {
         npu_moe_init_routing_v2 npu_quant_matmul npu_rms_norm npu_rotary_mul npu_scatter_nd_update_
         npu_scatter_nd_update npu_scatter_pa_kv_cache_functional npu_sparse_flash_attention
         npu_quantize npu_swiglu npu_transpose_batchmatmul npu_add_rms_norm_dynamic_quant
-        npu_dynamic_block_quant npu_kv_quant_sparse_flash_attention npu_quant_lightning_indexer
+        npu_kv_quant_sparse_flash_attention npu_quant_lightning_indexer
     """,
     "air": "npu_fused_infer_attention_score_v2",
     # all_to_all_single is decomposed into an operator of torchair's own.

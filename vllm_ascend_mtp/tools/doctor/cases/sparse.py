@@ -66,7 +66,7 @@ def _index(int8: bool, query: Tensor, keys: Tensor, weights: Tensor, **paging: T
         best = torch_npu.npu_quant_lightning_indexer(query, keys, *factors, 0, 0, **options)
     else:
         best = torch_npu.npu_lightning_indexer(query, keys, weights, **options)[0]
-    steps = torch.arange(max(_LENGTHS), device=best.device)
+    steps = torch.arange(max(_LENGTHS), dtype=best.dtype, device=best.device)
     seen = (paging["lengths"][:, None] - _WIDTH + 1 + steps[:_WIDTH]).view(-1, 1, 1)
     return ((best.mT == steps) & (steps[:_TOP_K, None] < seen)).sum(dim=1)
 
@@ -150,9 +150,9 @@ def _expect_from_packed(rows: Tensor, **more: Tensor) -> Outputs:
 
 
 def _pack(latents: Tensor, ropes: Tensor) -> Outputs:
-    levels, scales = torch_npu.npu_dynamic_block_quant(latents)
+    levels, scales = torch_npu.npu_dynamic_quant(latents.view(_TOKENS, -1, 128))
     tail = (reinterpreted(part, torch.int8).view(_TOKENS, -1) for part in (ropes, scales))
-    return unpacked(torch.cat([levels, *tail], -1))
+    return unpacked(torch.cat([levels.flatten(1), *tail], -1))
 
 
 def _write(name: str, dtype: torch.dtype, *entry: int) -> Case:
