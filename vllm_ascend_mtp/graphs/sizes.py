@@ -1,7 +1,8 @@
-"""The row counts that get a graph. A step is padded to the next one."""
+"""The row counts and widths that get a graph. A step is padded to the next one."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 from vllm_ascend_mtp.config.settings import Settings
@@ -42,6 +43,21 @@ def graph_sizes(config: VllmConfig) -> list[int]:
         # vLLM's models tell scattered states from whole ones by their count of tokens.
         sizes = {max(size, 2) for size in sizes}
     return sorted(sizes)
+
+
+def graph_widths(config: VllmConfig) -> dict[int, list[int]]:
+    """For each size the tokens in a row, rising: what its batches draft by schedule, and 1 + K."""
+    sizes, drafts = graph_sizes(config), config.num_speculative_tokens
+    widths = {size: {1 + drafts} for size in sizes}
+    if drafts and (schedule := config.speculative_config.num_speculative_tokens_per_batch_size):
+        from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
+        scheduler = config.scheduler_config
+        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
+        by_batch = build_dynamic_sd_schedule_lookup(schedule, most, drafts)
+        for requests in range(1, most + 1):
+            widths[sizes[bisect_left(sizes, requests)]].add(1 + by_batch[requests])
+    return {size: sorted(each) for size, each in widths.items()}
 
 
 def largest_graph_tokens(config: VllmConfig) -> int:

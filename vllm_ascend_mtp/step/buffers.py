@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -88,7 +89,7 @@ class Uploader:
 
 @dataclass
 class StepBuffers:
-    """For a step of one size. A second dimension of 1 + K has one entry a query."""
+    """For a step of one size. A second dimension has one entry a query."""
 
     inputs: RowInputs
     # One entry a row.
@@ -133,6 +134,17 @@ class StepBuffers:
         """The same memory, for as many rows as `inputs` has."""
         count = len(inputs.indices)
         return StepBuffers(inputs, *(getattr(self, f.name)[:count] for f in fields(self)[1:]))
+
+    def narrowed(self, width: int) -> StepBuffers:
+        """The same memory, for rows of fewer queries."""
+
+        def narrow(whole: torch.Tensor) -> torch.Tensor:
+            if whole.dim() == 1:
+                return whole
+            shape = len(whole), whole.shape[1] - (self.width - width), *whole.shape[2:]
+            return whole.view(-1)[: math.prod(shape)].view(shape)
+
+        return StepBuffers(self.inputs, *(narrow(getattr(self, f.name)) for f in fields(self)[1:]))
 
     def first(self, count: int) -> StepBuffers:
         return self.under(self.inputs.first(count))

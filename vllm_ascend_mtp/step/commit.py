@@ -27,7 +27,7 @@ def sample_and_commit(
     synthetic: SyntheticAcceptance | None,
 ) -> None:
     """`rows` are the last rows. Device work only, so that it can be captured."""
-    misses = None if synthetic is None else synthetic.misses(rows)
+    misses = None if synthetic is None or rows.width == 1 else synthetic.misses(rows)
     sampled = as_on_first_pcp_rank(_sample(rows, sampling, draw).int())
     counts = rows.inputs.samples.int()
     drafts = rows.input_ids[:, 1:]

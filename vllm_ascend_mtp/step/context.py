@@ -30,5 +30,5 @@ class StepContext:
 
     @property
     def width(self) -> int:
-        """The tokens in a row."""
+        """The tokens in the widest row."""
         return 1 + self.config.num_speculative_tokens

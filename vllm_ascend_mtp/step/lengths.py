@@ -23,7 +23,7 @@ class DeviceLengths:
         """0 is for the rows, in target and drafter alike. The later draft passes count from 1."""
         return None
 
-    def before_target(self, batch: Batch, size: int) -> None:
+    def before_target(self, batch: Batch, size: int, width: int) -> None:
         """Whatever `of_pass` gave for this step's graphs now gets its values."""
 
     def before_drafting(self, batch: Batch, size: int) -> None:
@@ -47,7 +47,7 @@ class BoundedLengths(DeviceLengths):
     def of_pass(self, ahead: int) -> HostLengths:
         return self._passes[ahead]
 
-    def before_target(self, batch: Batch, size: int) -> None:
+    def before_target(self, batch: Batch, size: int, width: int) -> None:
         starts = _row_starts(batch, batch.computed, size)
         ends = starts + 2 * self._context.width
         self._passes[0].values = bounds = self._bounds.covering(self._visibility.shard.count(ends))
@@ -65,10 +65,10 @@ class ReadBackLengths(BoundedLengths):
         self.waits_before_drafting = context.width > 1
         self._computed = context.states.num_computed_tokens_np
 
-    def before_target(self, batch: Batch, size: int) -> None:
+    def before_target(self, batch: Batch, size: int, width: int) -> None:
         computed = np.where(batch.is_prefilling, batch.computed, self._computed[batch.indices])
         self._starts = _row_starts(batch, computed, size)
-        self._passes[0].values = self._visibility.lengths(self._starts, self._context.width)
+        self._passes[0].values = self._visibility.lengths(self._starts, width)
 
     def before_drafting(self, batch: Batch, size: int) -> None:
         self.read_back(batch)

@@ -16,7 +16,7 @@ from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import Graphs
 from vllm_ascend_mtp.graphs.cache import GraphCache
-from vllm_ascend_mtp.graphs.sizes import graph_sizes
+from vllm_ascend_mtp.graphs.sizes import graph_sizes, graph_widths
 from vllm_ascend_mtp.graphs.torchair import TorchairGraphs
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.buffers import StepBuffers, Uploader
@@ -37,6 +37,7 @@ class Step:
     batch: Batch
     size: int
     """Its rows with their padding, the same on every DP rank."""
+    width: int
     eager: EagerWork | None = None
     holds_prefill: bool = False
     """On any DP rank. An arrival from a prefill server does not count."""
@@ -52,8 +53,13 @@ class Pipeline:
         self._halved_sizes = micro_batched_sizes(context.config, self.sizes)
         self._uploaders = {size: Uploader(context, size) for size in self.sizes}
         largest = StepBuffers.allocate(context, self._uploaders[self.sizes[-1]].inputs)
-        self._rows = {size: largest.under(each.inputs) for size, each in self._uploaders.items()}
-        self._live_rows: dict[tuple[int, int], StepBuffers] = {}
+        self._widths = graph_widths(context.config)
+        self._rows = {
+            (size, width): largest.under(uploader.inputs).narrowed(width)
+            for size, uploader in self._uploaders.items()
+            for width in self._widths[size]
+        }
+        self._live_rows: dict[tuple[int, int, int], StepBuffers] = {}
 
         # An eager pass takes its lengths from the host, even where torchair's graphs do not.
         self.host_lengths = graph_lengths = DeviceLengths()
@@ -90,7 +96,13 @@ class Pipeline:
         vote = agree(Vote(len(batch.rows.owners), is_eager, holds_prefill, packed_tokens), parallel)
         if not vote.rows:
             return None
-        step = Step(batch, self.sizes[bisect_left(self.sizes, vote.rows)], None, vote.holds_prefill)
+        size = self.sizes[bisect_left(self.sizes, vote.rows)]
+        step = Step(batch, size, context.width, None, vote.holds_prefill)
+        # vLLM drops a schedule of drafts where DP ranks step together, so this needs no vote.
+        if len(widths := self._widths[size]) > 1 and not vote.holds_prefill:
+            # The rows hold the last step's drafts, and their width decides how many the next gets.
+            needed = max(batch.query_lens.max(), 1 + scheduled.num_spec_tokens_to_schedule)
+            step.width = widths[bisect_left(widths, needed)]
         step.in_halves = step.size in self._halved_sizes and not vote.holds_prefill
         if vote.is_eager:
             step.eager = work or EagerWork(Packed(batch))
@@ -100,19 +112,20 @@ class Pipeline:
         return step
 
     def run_target(self, step: Step) -> None:
-        batch, rows, capacity = step.batch, self._rows[step.size], np.zeros(len(step.batch))
+        batch, rows = step.batch, self._rows[step.size, step.width]
+        capacity = np.zeros(len(batch))
         if self.cache is not None:
             _, tables, zeroer = self.cache
             zeroer.zero(tables.take_blocks_to_zero(batch.indices, batch.computed, batch.leading))
             capacity = tables.capacity(batch.indices).clip(max=self.context.states.max_model_len)
         self._uploaders[step.size].upload(batch, capacity)
         if step.eager is None:
-            self._graph_lengths.before_target(batch, step.size)
+            self._graph_lengths.before_target(batch, step.size, step.width)
             self.stages.run(rows, (Stage.TARGET_HALVES if step.in_halves else Stage.TARGET,))
             return
         if self.host_lengths is not self._graph_lengths:
             self.host_lengths.read_back(batch)
-        self.host_lengths.before_target(batch, step.size)
+        self.host_lengths.before_target(batch, step.size, step.width)
         self.stages.eager_passes += 1
         lengths = self.host_lengths.of_pass(0)
         self.stages.target.run_eagerly(rows, lengths, step.eager, self.stages.drafter)
@@ -132,18 +145,19 @@ class Pipeline:
         for program in self.stages.after_target(sampling):
             if program == (Stage.DRAFT,):
                 self._graph_lengths.before_drafting(step.batch, step.size)
-            self.stages.run(self._rows[step.size], program)
+            self.stages.run(self._rows[step.size, step.width], program)
 
     def live_rows(self, step: Step) -> StepBuffers:
         """The requests' last rows, without padding."""
-        if (key := (step.size, len(step.batch))) not in self._live_rows:
-            self._live_rows[key] = self._rows[step.size].first(len(step.batch))
+        if (key := (step.size, step.width, len(step.batch))) not in self._live_rows:
+            self._live_rows[key] = self._rows[step.size, step.width].first(len(step.batch))
         return self._live_rows[key]
 
     def run_padding(self, size: int, capture: bool = False) -> None:
         """A step with the collectives and the memory of a real one, that writes to no cache."""
-        step = Step(Batch.blank(), size)
-        self.run_target(step)
-        self.finish(step, EVERYTHING)
-        if capture:
-            self.stages.capture(self._rows[size], size in self._halved_sizes)
+        for width in reversed(self._widths[size]):
+            step = Step(Batch.blank(), size, width)
+            self.run_target(step)
+            self.finish(step, EVERYTHING)
+            if capture:
+                self.stages.capture(self._rows[size, width], size in self._halved_sizes)

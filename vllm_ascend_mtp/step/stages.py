@@ -36,8 +36,9 @@ Program = tuple[Stage | Sampling, ...]
 
 
 @cache
-def _graph_name(size: int, program: Program) -> str:
-    return "_".join([*(stage.name.lower() for stage in program), str(size)])
+def _graph_name(size: int, width: int, widest: int, program: Program) -> str:
+    drafts = [f"k{width - 1}"] if width < widest else []
+    return "_".join([*(stage.name.lower() for stage in program), *drafts, str(size)])
 
 
 class Stages:
@@ -72,7 +73,7 @@ class Stages:
         return [(sampling, Stage.DRAFT)]
 
     def run(self, rows: StepBuffers, program: Program) -> None:
-        name = _graph_name(len(rows.positions), program)
+        name = _graph_name(len(rows.positions), rows.width, self._context.width, program)
         if name in self.graphs and not self.bypasses_graphs:
             self.graphs.replay(name)
         else:
@@ -87,7 +88,7 @@ class Stages:
             if self._is_drafter_eager and Stage.DRAFT in program:
                 continue
             size, tokens = len(rows.positions), rows.positions.numel()
-            name = _graph_name(size, program)
+            name = _graph_name(size, rows.width, self._context.width, program)
             started, reserved = time.perf_counter(), torch_npu.npu.memory_reserved()
             self.graphs.capture(name, partial(self._execute, rows, program))
             torch_npu.npu.synchronize()

@@ -35,4 +35,4 @@ class SyntheticAcceptance:
         # A grammar would end the request over a token that it has ruled out.
         following = torch.cat([rows.input_ids[:, 1:], rows.input_ids[:, :1]], dim=1)
         logits = rows.logits.gather(2, following[:, :, None].long())[:, :-1, 0]
-        return (chance > self._rates) | (logits == -math.inf)
+        return (chance > self._rates[: rows.width - 1]) | (logits == -math.inf)

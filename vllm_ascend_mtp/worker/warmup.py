@@ -23,7 +23,9 @@ def run_largest_prefill(pipeline: Pipeline, tokens: int) -> torch.Tensor:
     states = pipeline.context.states
     requests = min(states.max_num_reqs, tokens)
     batch = Batch.blank(requests, min(tokens // requests, states.max_model_len - 1))
-    step = Step(batch, pipeline.sizes[-1], EagerWork(Packed(batch, at_least=tokens)))
+    step = Step(
+        batch, pipeline.sizes[-1], pipeline.context.width, EagerWork(Packed(batch, at_least=tokens))
+    )
     pipeline.run_target(step)
     return pipeline.live_rows(step).hidden_states
 
@@ -35,7 +37,7 @@ def run_costliest_sampling(pipeline: Pipeline) -> None:
     for index in batch.indices.tolist():
         context.sampler.add_request(index, SamplingParams.for_sampler_warmup())
     context.sampler.upload()
-    step = Step(batch, pipeline.sizes[-1])
+    step = Step(batch, pipeline.sizes[-1], pipeline.context.width)
     pipeline.run_target(step)
     pipeline.sample_and_draft(step, grammar=None)
 

@@ -65,8 +65,10 @@ class HeadSpeculator(BaseSpeculator):
 class MedusaDrafter(Drafter):
     @override
     def draft(self, rows: StepBuffers, lengths: DeviceLengths) -> None:
+        if rows.width == 1:
+            return
         last_rows = rows.last_rows
         picked = last_accepted(last_rows)
         states = rows.hidden_states.flatten(0, 1).index_select(0, picked)
         tokens = last_rows.sampled.flatten().index_select(0, picked)
-        self._store(last_rows, self._context.draft_model(states, tokens))
+        self._store(last_rows, self._context.draft_model(states, tokens)[:, : rows.width - 1])

@@ -28,6 +28,11 @@ class MtpDrafter(Drafter):
     @override
     def draft(self, rows: StepBuffers, lengths: DeviceLengths) -> None:
         first, states = self._first_pass(rows, lengths)
+        if rows.width == 1:
+            # No draft is wanted, but later ones need this pass's cache entries. torchair would
+            # drop a pass whose result is unused.
+            rows.hidden_states.flatten(0, 1).copy_(states)
+            return
         last_rows = rows.last_rows
         inputs, picked = last_rows.inputs, last_accepted(last_rows)
         states = states.index_select(0, picked)
@@ -37,7 +42,7 @@ class MtpDrafter(Drafter):
             selection = first.sparse.selection.index_select(0, picked)
 
         drafts = [self._best_token(states)]
-        for ahead in range(1, self._context.width - 1):
+        for ahead in range(1, rows.width - 1):
             # In mid-prompt the guesses would overwrite the entries of the tokens that follow.
             positions, written = self._positions(accepted, ahead), inputs.samples[:, None]
             plan = self._forward.plan(inputs, lengths.of_pass(ahead), positions, written)
