@@ -99,6 +99,7 @@ def _check_dense(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
     has_scales = getattr(_description(config), "scaled_caches", None)
     most_drafts = MOST_INT8_QUERIES // 2 - 1
+    schedule = getattr(config.speculative_config, "num_speculative_tokens_per_batch_size", None)
     for unfit, need in (
         (not model.use_mla, "a model with latent attention"),
         (
@@ -109,6 +110,7 @@ def _check_dense(config: VllmConfig) -> None:
         (config.cache_config.block_size != INT8_BLOCK_SIZE, f"--block-size {INT8_BLOCK_SIZE}"),
         (parallel.decode_context_parallel_size > 1, "a server without DCP"),
         (config.num_speculative_tokens > most_drafts, f"at most {most_drafts} draft tokens"),
+        (bool(schedule), "a server without num_speculative_tokens_per_batch_size"),
         (model.get_num_attention_heads(parallel) < 2, "at least two heads on each TP rank"),
     ):
         if unfit:

@@ -196,7 +196,6 @@ def _check_speculation(config: VllmConfig) -> None:
         "draft_sample_method": spec.draft_sample_method != "greedy",
         "rejection_sample_method": spec.rejection_sample_method not in ("standard", "synthetic"),
         "fly_window_size": spec.fly_window_size is not None,
-        "num_speculative_tokens_per_batch_size": spec.num_speculative_tokens_per_batch_size,
         "enable_adaptive_verification": spec.enable_adaptive_verification,
         "draft_decode_context_parallel_size": (spec.draft_decode_context_parallel_size or dcp)
         != dcp,

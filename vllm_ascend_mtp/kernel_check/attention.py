@@ -26,6 +26,7 @@ from vllm_ascend_mtp.config.caches import has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.graphs.acl import HostLengths
+from vllm_ascend_mtp.graphs.sizes import graph_widths
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.vision.attention import attend_within_tiles
@@ -180,7 +181,7 @@ def tower(bench: Bench) -> None:
 
 
 def _widths(bench: Bench) -> list[int]:
-    return sorted({1, 1 + bench.config.num_speculative_tokens})
+    return sorted({1}.union(*graph_widths(bench.config).values()))
 
 
 def _attending_heads(bench: Bench) -> int:

@@ -91,8 +91,8 @@ class Target:
         starts = (computed + inputs.offsets) * in_query[:, 0]
         rows.positions.copy_(starts[:, None] + rows.columns)
         tokens = read_clamped(states.all_token_ids.gpu, inputs.indices[:, None], rows.positions)
-        if self._context.width > 1:
-            drafts = states.draft_tokens.index_select(0, inputs.indices)
+        if rows.width > 1:
+            drafts = states.draft_tokens.index_select(0, inputs.indices)[:, : rows.width - 1]
             drafted = torch.cat([tokens[:, :1], drafts], dim=1)
             tokens = torch.where(inputs.samples[:, None], drafted, tokens)
         rows.input_ids.copy_(tokens * in_query)
