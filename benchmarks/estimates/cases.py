@@ -1,7 +1,7 @@
 """The steps to estimate, with the figures that others published for their own software."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_5
@@ -27,7 +27,8 @@ class Case:
     chip: str = "A3"
     sampling: str = "greedy"
     int8_caches: bool = False
-    lm_head_ranks: int = 1
+    sharded: dict[str, int] = field(default_factory=dict)
+    """The ranks that share each part, as `finegrained_tp_config` names the parts."""
     micro_batches: bool = False
     with_baseline: bool = False
     published_ms: float | None = None
@@ -43,7 +44,7 @@ class Case:
                 f"{self.model} decode, {self.chip}, {layout}, {load}, K = {self.drafts}": True,
                 self.sampling: self.sampling != "greedy",
                 "int8 caches": self.int8_caches,
-                f"lm_head over {self.lm_head_ranks}": self.lm_head_ranks > 1,
+                **{f"{part} over {ranks}": True for part, ranks in self.sharded.items()},
                 "micro-batches": self.micro_batches,
             }
             return ", ".join(mark for mark, applies in marks.items() if applies)
@@ -73,7 +74,9 @@ class Case:
             "kv-cache-dtype": "int8" if self.int8_caches else None,
             "additional-config": {
                 "enable_sparse_li_c8": self.int8_caches and "index_topk" in self.config,
-                "finegrained_tp_config": {"lmhead_tensor_parallel_size": self.lm_head_ranks},
+                "finegrained_tp_config": {
+                    f"{part}_tensor_parallel_size": ranks for part, ranks in self.sharded.items()
+                },
                 "lengths": "exact" if baseline else "bounded",
                 "graph_prefill_tokens": 0,  # As on a decode server.
             },
@@ -91,17 +94,21 @@ def _with_experts(count: int) -> dict[str, Any]:
     return DEEPSEEK_V3 | {"n_routed_experts": count}
 
 
-def _tuned(case: Case, published_ms: float, source: str = RECIPES) -> Case:
+def _tuned(case: Case, published_ms: float, source: str = RECIPES, **sharded: int) -> Case:
     """With the settings that a large deployment would choose."""
     return replace(
-        case, int8_caches=True, lm_head_ranks=16, published_ms=published_ms, source=source
+        case,
+        int8_caches=True,
+        sharded={"lmhead": 16} | sharded,
+        published_ms=published_ms,
+        source=source,
     )
 
 
 _R1 = Case("R1", DEEPSEEK_V3, 128, 1, 48, 4096, 1, 1.7)
 _V32 = Case("V3.2", DEEPSEEK_V32, 128, 1, 4, 65536, 3, 2.44)
 _NODE = Case("V3", DEEPSEEK_V3, 4, 4, 16, 4096, 3, with_baseline=True)
-R1, V32 = _tuned(_R1, 76.3), _tuned(_V32, 55.6)
+R1, V32 = _tuned(_R1, 76.3), _tuned(_V32, 55.6, oproj=4, mlp=8)
 GLM = Case(
     "GLM-5", GLM_5, 8, 4, 3, 20000, 2, sampling="top-p", published_ms=74.3, source="vllm-ascend"
 )
@@ -116,7 +123,7 @@ CASES = [
     _tuned(Case("R1", _with_experts(288), 288, 1, 60, 3072, 1, 1.9), 95, "xDeepServe"),
     replace(_V32, with_baseline=True),
     V32,
-    _tuned(replace(_V32, requests=2), 48.4),
+    _tuned(replace(_V32, requests=2), 48.4, oproj=4, mlp=8),
     GLM,
     GREEDY,
     TEMPERATURE,
