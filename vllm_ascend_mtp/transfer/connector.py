@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_ascend_mtp.sharding.group import as_on_first_shards
 from vllm_ascend_mtp.transfer.handover import DecodeRequests, PrefillRequests
 from vllm_ascend_mtp.transfer.messages import Failures, Identity, StepOrders
 from vllm_ascend_mtp.transfer.receiver import Receiver
@@ -54,7 +55,7 @@ class MooncakeConnectorV1(MooncakeConnector):
         return False
 
     def identify(self, model: torch.nn.Module) -> None:
-        self.connector_worker.identity = Identity.of(self._vllm_config, model)
+        self.connector_worker.identity = as_on_first_shards(Identity.of(self._vllm_config, model))
 
     @override
     def bind_connector_metadata(self, connector_metadata: StepOrders) -> None:
