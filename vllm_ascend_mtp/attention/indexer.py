@@ -17,6 +17,7 @@ from vllm_ascend_mtp.quantization.linear import DynamicLinear, multiply_int8
 
 NO_ENTRY = -1
 _PER_TOKEN_AND_HEAD = 0
+_LEVELS = 128
 # The rope's kernel takes up to 38 rows of 64 channels at a time (interleave_rope_tiling.cpp).
 _HEADS_TURNED_AT_ONCE = 16
 
@@ -142,7 +143,10 @@ class Int8Indexer(Indexer):
         )
 
     def scores(self, queries: IndexQueries, slots: Tensor) -> Tensor:
-        unscaled = _scores(queries.query @ self._turn, queries.weights, self.cache.at(slots))
+        # The division keeps products with the levels within fp16's range.
+        unscaled = _scores(
+            queries.query @ self._turn / _LEVELS, queries.weights, self.cache.at(slots)
+        )
         return unscaled * self.scales.at(slots).flatten(1).float()
 
     def _rounded(self, heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,8 +155,8 @@ class Int8Indexer(Indexer):
 
 
 def _scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-    matches = (query.float() @ keys[:, :, 0].float().mT).relu()
-    return (weights[:, None].float() @ matches)[:, 0]
+    matches = (query @ keys[:, :, 0].to(query.dtype).mT).relu()
+    return (weights[:, None].float() @ matches.float())[:, 0]
 
 
 class Projections:

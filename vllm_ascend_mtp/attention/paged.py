@@ -59,14 +59,16 @@ def across_shards(
     dcp, head_group = get_dcp_group(), _head_group()
     out, lse = attend(queries if head_group is None else _gather_heads(queries, head_group))
 
-    sees_nothing = sees_nothing[:, :, None, None]
-    packed = torch.cat(
-        [out.float().masked_fill(sees_nothing, 0), lse.masked_fill(sees_nothing, _EMPTY_LSE)], -1
-    )
-    by_owner = packed.unflatten(2, (-1, queries.query.shape[2])).movedim(2, 0)
-    outgoing = by_owner.repeat(dcp.world_size // len(by_owner), 1, 1, 1, 1)
+    # The outputs travel in their own dtype, with the bytes of each log-sum-exp behind them.
+    sees_nothing, size = sees_nothing[:, :, None, None], out.shape[-1]
+    lse = lse.masked_fill(sees_nothing, _EMPTY_LSE).flatten().view(out.dtype)
+    packed = torch.cat([out.masked_fill(sees_nothing, 0), lse.view(*out.shape[:-1], -1)], -1)
+    outgoing = packed.unflatten(2, (-1, queries.query.shape[2])).movedim(2, 0).contiguous()
+    if len(outgoing) < dcp.world_size:
+        outgoing = outgoing.repeat(dcp.world_size // len(outgoing), 1, 1, 1, 1)
     incoming = dcp.device_communicator.all_to_all_single(outgoing)
-    return [Partial(part[..., :-1], part[..., -1:]) for part in incoming]
+    outs, lses = incoming[..., :size].float(), incoming[..., size:].contiguous().view(torch.float32)
+    return list(map(Partial, outs, lses))
 
 
 def _head_group() -> GroupCoordinator | None:

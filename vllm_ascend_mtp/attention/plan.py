@@ -82,6 +82,8 @@ class SparseMetadata:
     """`[tokens, 1, top k]` cache entries to attend to, then -1s, from the latest indexer."""
     keeps_selection: bool = False
     """An earlier draft pass made the selection, and no indexer runs."""
+    to_copy: list[tuple[torch.Tensor, ...]] | None = None
+    """Under DCP, what the layers that share the selection derive from it."""
 
 
 @dataclass

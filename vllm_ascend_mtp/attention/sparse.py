@@ -91,6 +91,7 @@ class SparseAttention:
         real = slice(0, metadata.num_tokens)
         index_queries = IndexQueries(asked[1][real], weights[real])
         metadata.selection = self._select(index_queries, positions[real], metadata)
+        metadata.to_copy = None
         return asked[0]
 
     def _select(
@@ -112,7 +113,7 @@ class SparseAttention:
     ) -> torch.Tensor:
         assert metadata.selection is not None
         if self._shard.size > 1:
-            return sparse_shards.attend(queries, cache, metadata.selection, scale)
+            return sparse_shards.attend(queries, cache, metadata, scale)
         (query, rope, _), (key, value, key_rope) = pad_heads(queries), cache.keys
         assert rope is not None
         given = key, value, metadata.selection, scale

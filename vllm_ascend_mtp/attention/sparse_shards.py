@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from vllm.distributed import get_dcp_group
 
-from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries, each, merge
+from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries, each, join, merge
 from vllm_ascend_mtp.attention.indexer import NO_ENTRY, Indexer, IndexQueries
 from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.attention.paged import across_shards, over_own
@@ -21,6 +21,8 @@ from vllm_ascend_mtp.attention.plan import SparseMetadata
 
 # Each token copies out top-k entries: 2.4 MB at DeepSeek's sizes.
 TOKENS_AT_A_TIME = 128
+# A hidden entry must be finite. No request has this slot, and padding is written to slot 0.
+_EMPTY_SLOT = 1
 
 
 def select(
@@ -40,19 +42,38 @@ def select(
         )
         for run in _runs(metadata.num_tokens)
     ]
-    return torch.cat(runs)[:, None]
+    return join(runs, metadata.num_tokens)[:, None]
 
 
-def attend(queries: Queries, cache: Latents, selection: torch.Tensor, scale: float) -> torch.Tensor:
-    runs = [_attend(queries, cache, selection[run], run, scale) for run in _runs(len(selection))]
-    return torch.cat(runs)
+def attend(
+    queries: Queries, cache: Latents, metadata: SparseMetadata, scale: float
+) -> torch.Tensor:
+    assert metadata.selection is not None
+    runs = _runs(len(metadata.selection))
+    if metadata.to_copy is None:
+        metadata.to_copy = [_to_copy(metadata.selection[run]) for run in runs]
+    outputs = [
+        _attend(queries, cache, run, scale, *to_copy)
+        for run, to_copy in zip(runs, metadata.to_copy, strict=True)
+    ]
+    return join(outputs, len(metadata.selection))
+
+
+def _to_copy(selection: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    hidden = selection == NO_ENTRY
+    return selection[:, 0].clamp(min=_EMPTY_SLOT), hidden, (~hidden).sum(dim=-1) == 0
 
 
 def _attend(
-    queries: Queries, cache: Latents, slots: torch.Tensor, run: slice, scale: float
+    queries: Queries,
+    cache: Latents,
+    run: slice,
+    scale: float,
+    slots: torch.Tensor,
+    hidden: torch.Tensor,
+    sees_nothing: torch.Tensor,
 ) -> torch.Tensor:
-    hidden = slots == NO_ENTRY
-    latents, ropes = cache.at(slots[:, 0].clamp(min=0))
+    latents, ropes = cache.at(slots)
     over_copies = partial(
         over_own,
         keys=Keys(latents, latents, ropes),
@@ -61,7 +82,7 @@ def _attend(
         atten_mask=hidden[:, None],
     )
     some = each(queries, lambda part: part[run, None])
-    parts = across_shards(some, over_copies, sees_nothing=(~hidden).sum(dim=-1) == 0)
+    parts = across_shards(some, over_copies, sees_nothing)
     return merge(parts).out[:, 0].to(latents.dtype)
 
 
