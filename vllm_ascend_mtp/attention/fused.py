@@ -78,6 +78,12 @@ def merge(parts: list[Partial]) -> Partial:
     return Partial(out.view(first.out.shape), lse.view(first.lse.shape))
 
 
+def reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The same bytes. torchair's Bitcast wants one wide element to a row, and then a new shape."""
+    together = max(dtype.itemsize // tensor.element_size(), 1)
+    return tensor.contiguous().view(-1, together).view(dtype).view(*tensor.shape[:-1], -1)
+
+
 def join(outputs: list[torch.Tensor], num_tokens: int) -> torch.Tensor:
     """The rows' and the packed tokens' outputs, then zeros for PCP's padding."""
     if (padding := num_tokens - sum(len(out) for out in outputs)) > 0:

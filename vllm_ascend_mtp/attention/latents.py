@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.utils import extract_layer_index
 
-from vllm_ascend_mtp.attention.fused import Keys, Queries
+from vllm_ascend_mtp.attention.fused import Keys, Queries, reinterpreted
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.paged import attend_paged, over_int8_cache
 from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PagedMetadata
@@ -108,7 +108,8 @@ class PackedLatents(Latents):
         latent = norm(latent)
         rope = torch_npu.npu_interleave_rope(rope[:, None, None], cos, sin).flatten(1)
         levels, scales = torch_npu.npu_dynamic_quant(latent.view(len(latent), -1, _TILE))
-        rows = torch.cat([levels.flatten(1), rope.view(torch.int8), scales.view(torch.int8)], dim=1)
+        tail = [reinterpreted(part, torch.int8) for part in (rope, scales)]
+        rows = torch.cat([levels.flatten(1), *tail], dim=1)
         cache = self.latents.entries
         torch_npu.npu_scatter_nd_update_(cache, plan.places(cache.shape[1]), rows[:, None])
         return latent[:, None], rope[:, None]
@@ -116,9 +117,9 @@ class PackedLatents(Latents):
     def at(self, slots: Tensor) -> Entries:
         levels, rope, scales = self.latents.at(slots).split(list(_PACKED_BYTES), dim=-1)
         dtype = self._no_ropes.dtype
-        scales = scales.contiguous().view(torch.float32).to(dtype)
+        scales = reinterpreted(scales, torch.float32).to(dtype)
         latent = levels.to(dtype).unflatten(-1, (-1, _TILE)) * scales[..., None]
-        return latent.flatten(-2), rope.contiguous().view(dtype)
+        return latent.flatten(-2), reinterpreted(rope, dtype)
 
 
 class ScaledLatents(Latents):

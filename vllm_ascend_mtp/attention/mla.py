@@ -101,6 +101,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         hidden_states: torch.Tensor,
         llama_4_scaling: torch.Tensor | None = None,
         skip_o_proj: bool = False,
+        *,
         quantized: Quantized | None = None,
     ) -> torch.Tensor:
         plans = get_forward_context().attn_metadata

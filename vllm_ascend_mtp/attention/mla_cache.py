@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 import torch
+import torch_npu
 from typing_extensions import override
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -55,6 +56,10 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
         # Not a transpose: the prolog compares strides, even that of an axis of size 1. And made
         # here, since torchair would copy a cache to write through a view taken inside its graph.
         self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
+        if self.dtype == torch.int8:
+            # Tracing compares the offsets of one storage's views in elements, whatever their
+            # size, and would find overlaps with the float caches. This has a storage of its own.
+            self.entries = torch_npu._C._weak_ref_tensor(self.entries)
 
     def at(self, slots: torch.Tensor) -> torch.Tensor:
         """Copies of the entries in these flat slots."""

@@ -22,6 +22,7 @@ from vllm_ascend_mtp.attention.fused import (
     merge,
     needs_heads_first,
     pad_heads,
+    reinterpreted,
 )
 from vllm_ascend_mtp.attention.plan import PagedMetadata
 from vllm_ascend_mtp.graphs import acl, torchair
@@ -61,13 +62,13 @@ def across_shards(
 
     # The outputs travel in their own dtype, with the bytes of each log-sum-exp behind them.
     sees_nothing, size = sees_nothing[:, :, None, None], out.shape[-1]
-    lse = lse.masked_fill(sees_nothing, _EMPTY_LSE).flatten().view(out.dtype)
-    packed = torch.cat([out.masked_fill(sees_nothing, 0), lse.view(*out.shape[:-1], -1)], -1)
+    lse = reinterpreted(lse.masked_fill(sees_nothing, _EMPTY_LSE), out.dtype)
+    packed = torch.cat([out.masked_fill(sees_nothing, 0), lse], -1)
     outgoing = packed.unflatten(2, (-1, queries.query.shape[2])).movedim(2, 0).contiguous()
     if len(outgoing) < dcp.world_size:
         outgoing = outgoing.repeat(dcp.world_size // len(outgoing), 1, 1, 1, 1)
     incoming = dcp.device_communicator.all_to_all_single(outgoing)
-    outs, lses = incoming[..., :size].float(), incoming[..., size:].contiguous().view(torch.float32)
+    outs, lses = incoming[..., :size].float(), reinterpreted(incoming[..., size:], torch.float32)
     return list(map(Partial, outs, lses))
 
 
