@@ -155,8 +155,8 @@ def test_one_line_says_which_forms_were_chosen_and_why_not(check, plant):
     warning, line = check("mla W4A8_DYNAMIC", weight_nz_mode=0).splitlines()
     assert warning.endswith("on rank 0, call aclnnSomething failed, error code is 561002")
     assert line.endswith(
-        "Fused forms in use: norm, norm_to_int8, swiglu, masked_attention. Not in use: swiglu_to_int8 "
-        "(withdrawn), nz_weights (switched off), prolog (the sizes do not fit)."
+        "Fused forms in use: norm, norm_to_int8, swiglu, masked_attention. Not in use: "
+        "swiglu_to_int8 (withdrawn), nz_weights (switched off), prolog (the sizes do not fit)."
     )
 
 
