@@ -71,7 +71,7 @@ class AclGraphs:
         self._update_stream = torch_npu.npu.Stream()
         self._gates: list[_Gate] = []
         self._shared: dict[Hashable, torch.Tensor] = {}
-        self._workspace: torch.Tensor | None = None
+        self._workspaces: dict[torch.dtype, torch.Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._graphs
@@ -135,11 +135,11 @@ class AclGraphs:
             "out", out_shape, torch.bfloat16 if query.dtype == torch.int8 else query.dtype
         )
         lse = self._share("lse", lse_shape, torch.float32)
-        if self._workspace is None:  # Asking allocates it. Only the head size sets its size.
-            self._workspace = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
-                **arguments, actual_seq_kvlen=lengths.values
-            )
-        arguments |= {"workspace": self._workspace, "out": [out, lse]}
+        # Asking allocates it. Only the head size and the dtype set its size.
+        if query.dtype not in self._workspaces:
+            ask = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
+            self._workspaces[query.dtype] = ask(**arguments, actual_seq_kvlen=lengths.values)
+        arguments |= {"workspace": self._workspaces[query.dtype], "out": [out, lse]}
 
         stream = torch_npu.npu.current_stream()
         task = _AttentionTask(lengths, arguments)
