@@ -97,7 +97,8 @@ def takes_the_calls(ours, theirs):
             is_lost = Parameter.VAR_KEYWORD not in gathered
         if is_lost:
             return False
-    return named.keys() <= their_named.keys()
+    added = [named[name] for name in named.keys() - their_named.keys()]
+    return all(each.kind is each.KEYWORD_ONLY and each.default is not each.empty for each in added)
 
 
 def way_of_use(member):
