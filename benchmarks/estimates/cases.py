@@ -108,7 +108,9 @@ def _tuned(case: Case, published_ms: float, source: str = RECIPES, **sharded: in
 _R1 = Case("R1", DEEPSEEK_V3, 128, 1, 48, 4096, 1, 1.7)
 _V32 = Case("V3.2", DEEPSEEK_V32, 128, 1, 4, 65536, 3, 2.44)
 _NODE = Case("V3", DEEPSEEK_V3, 4, 4, 16, 4096, 3, with_baseline=True)
-R1, V32 = _tuned(_R1, 76.3), _tuned(_V32, 55.6, oproj=4, mlp=8)
+R1 = _tuned(_R1, 76.3)
+# A sparse model's int8 caches buy memory, and cost a little time.
+V32 = replace(_tuned(_V32, 55.6, oproj=4, mlp=8), int8_caches=False)
 GLM = Case(
     "GLM-5", GLM_5, 8, 4, 3, 20000, 2, sampling="top-p", published_ms=74.3, source="vllm-ascend"
 )
@@ -123,7 +125,8 @@ CASES = [
     _tuned(Case("R1", _with_experts(288), 288, 1, 60, 3072, 1, 1.9), 95, "xDeepServe"),
     replace(_V32, with_baseline=True),
     V32,
-    _tuned(replace(_V32, requests=2), 48.4, oproj=4, mlp=8),
+    replace(V32, int8_caches=True),
+    replace(V32, requests=2, published_ms=48.4),
     GLM,
     GREEDY,
     TEMPERATURE,
