@@ -68,7 +68,7 @@ def decode_server(port=30200, prefill=(2, 8), decode=(32, 1)):
         "additional",
         recompute_scheduler_enable=True,
         multistream_overlap_shared_expert=True,
-        finegrained_tp_config={"lmhead_tensor_parallel_size": 16},
+        finegrained_tp_config={"lmhead_tensor_parallel_size": min(decode[0], 16)},
     )
     return (
         f"{BASE} {ranks(*decode)} --no-enable-prefix-caching --max-num-seqs 28 "

@@ -31,13 +31,14 @@ def test_one_node():
 
 
 def test_a_prefill_and_a_decode_server():
-    sizes = {"prefill": (1, 1), "decode": (1, 1)}
+    sizes = {"prefill": (1, 1), "decode": (2, 1)}
     prefill, decode = (
         start(side(free_port(), **sizes), **FORKED_ENGINE)
         for side in (prefill_server, decode_server)
     )
     with together(prefill, decode), Routed(prefill, decode) as front:
         run_trial(front, judge_of(*MODEL), 1, mixed_jobs(1, ordinary=0)).check()
-        check_decoding_stays_in_graphs(decode)
+        check_decoding_stays_in_graphs(decode, ranks=2)
         assert RECOMPUTE not in decode.log
-        assert decode.log.count("Ignoring finegrained_tp_config") == 1
+        assert decode.log.count("Ignoring recompute_scheduler_enable") == 1
+        assert "Ignoring finegrained_tp_config" not in decode.log
