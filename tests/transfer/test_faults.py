@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.attention.test_int8_caches import KEYS
+from tests.demo_checkpoint import derived
 from tests.harness.server import mtp
 from tests.transfer.pair import (
     RECOMPUTE,
@@ -126,3 +128,17 @@ def test_another_block_size_is_refused_at_the_handshake(demo_model, failing):
 
 def test_a_p_without_the_mtp_layer_is_refused_at_the_handshake(demo_model, failing):
     check_refused(demo_model, (), failing, "needs --speculative-config too")
+
+
+def test_int8_caches_move_between_like_servers_and_are_refused_by_others(failing):
+    model, flags = derived("glm-5.2"), (*mtp(3), *KEYS)
+    first, second = Side(model, "producer", *flags), Side(model, "consumer", *flags)
+    with together(first, second):
+        with Routed(first, second) as front:
+            # Three layers of latents, and two indexers with keys and scales.
+            check_caches_are_equal(front, layers=7)
+        assert RECOMPUTE not in second.log
+        with Routed(first, failing) as front:
+            reply = ask(front, prompt_ids(200, seed=600))
+            check_error(reply, 503, "bfloat16 with int8 latent and indexer caches")
+        check_no_block_is_held(first, second, failing)
