@@ -15,7 +15,7 @@ _TORCHAIR = {
 
 @dataclass(frozen=True)
 class Run:
-    model: Literal["mla", "gqa", "int8-sparse"]
+    model: Literal["mla", "gqa", "int8-sparse", "int8-dense"]
     options: dict[str, Any] = field(default_factory=dict)
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
@@ -52,6 +52,22 @@ RUNS = {
         "int8-sparse",
         {**_SYNTHETIC, **_TORCHAIR},
         ("npu::npu_mla_prolog_v3", "npu::npu_lightning_indexer", "npu::npu_dequant_swiglu_quant"),
+    ),
+    "torchair-sparse-int8-caches": Run(
+        "int8-sparse",
+        {
+            **_MTP,
+            **_TORCHAIR,
+            "kv_cache_dtype": "int8",
+            "attention_config": {"indexer_kv_dtype": "int8"},
+        },
+        ("npu::npu_quant_lightning_indexer", "npu::npu_kv_quant_sparse_flash_attention"),
+    ),
+    "torchair-dense-int8-cache": Run(
+        "int8-dense",
+        {**_MTP, **_TORCHAIR, "kv_cache_dtype": "int8"},
+        ("npu::npu_mla_prolog_v3",),
+        on_request=True,
     ),
     "torchair-gqa": Run("gqa", _TORCHAIR),
 }

@@ -17,7 +17,7 @@ import torch
 from conformance.checks.findings import Finding, failed
 from conformance.checks.graph_engine import DEVICE, graph_engine, process_groups
 
-_ATTENTION = {"FusedInferAttentionScore", "SparseFlashAttention"}
+_ATTENTION = {"FusedInferAttentionScore", "SparseFlashAttention", "KvQuantSparseFlashAttention"}
 _MODEL_PASSES = ("target", "draft")
 
 

@@ -2,6 +2,8 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +41,20 @@ def write_mla_model(directory: Path) -> None:
     write_checkpoint(model, directory)
 
 
-def write_int8_sparse_model(directory: Path) -> None:
-    """Wide enough for the fused prolog, with int4 experts in the MTP layer."""
+def write_int8_model(directory: Path, sparse: bool) -> None:
+    """Wide enough for the fused prolog, with int4 experts in the MTP layer.
+
+    The first layer's attention stays in bf16, so that it fills an int8 cache without the prolog.
+    """
     with tempfile.TemporaryDirectory() as folder:
         write_mla_model(in_bf16 := Path(folder))
         model = Checkpoint.read(in_bf16)
-        for family in "deepseek-v3-wide", "glm-5.2":
-            convert(model, family)
+        convert(model, "deepseek-v3-wide")
+        if sparse:
+            convert(model, "glm-5.2")
         model.write(in_bf16)
-        quantize(in_bf16, directory, types={"*.2.mlp.experts.*": "W4A8_DYNAMIC"})
+        types = {"*.0.self_attn.*": "FLOAT", "*.2.mlp.experts.*": "W4A8_DYNAMIC"}
+        quantize(in_bf16, directory, types=types, cache_scales=not sparse)
 
 
 def write_gqa_model(directory: Path) -> None:
@@ -91,10 +98,11 @@ if __name__ == "__main__":
     chosen = RUNS[sys.argv[1]]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        writers = {
+        writers: dict[str, Callable[[Path], None]] = {
             "mla": write_mla_model,
             "gqa": write_gqa_model,
-            "int8-sparse": write_int8_sparse_model,
+            "int8-sparse": partial(write_int8_model, sparse=True),
+            "int8-dense": partial(write_int8_model, sparse=False),
         }
         writers[chosen.model](Path(scratch))
         serve(chosen, Path(scratch))
