@@ -3,10 +3,12 @@
 import json
 from itertools import combinations
 
+from tests.demo_checkpoint import derived
 from tests.harness.layouts import DCP2, DP2, EP, FEW_GRAPHS, PCP2, TP2
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED, MAX_LENGTH
 from tests.matrix.forks import CHILD, FORK
+from vllm_ascend_mtp.tools.commands.demo_model import DENSE_MLA
 
 # A cell takes one value from each axis. The first is the default.
 AXES = (
@@ -14,7 +16,7 @@ AXES = (
     ("bf16", "W8A8"),
     ("ACL", "eager", "torchair"),
     ("bounded", "exact"),
-    ("K3", "K0", "K1", "K5"),
+    ("K3", "K0", "K1", "K5", "K2of3"),
     ("TP1", "TP2"),
     ("DP1", "DP2"),
     ("no-EP", "EP"),
@@ -26,6 +28,9 @@ AXES = (
     ("async", "sync"),
     ("greedy", "random", "penalties"),
     ("no-forks", "forks"),
+    ("bf16-cache", "int8-cache"),
+    ("unsharded", "sharded"),
+    ("no-DBO", "DBO"),
 )
 AXIS_OF = {value: axis for axis in AXES for value in axis}
 # Each family, in the layouts that its operators use.
@@ -35,7 +40,7 @@ IN_CI = (
     "deepseek-v3.2+TP2+DCP2+K1",
     "glm-4+W8A8+TP2+EP+random",
     "glm-4-lite+sync+penalties",
-    "glm-5.2+TP2+DP2+EP",
+    "glm-5.2+TP2+DP2+EP+DBO",
     "glm-5.2+W8A8+disaggregated",
     "glm-5.2+PCP2+K1+torchair",
 )
@@ -45,7 +50,10 @@ BEYOND_PAIRS = (
     "glm-4+W8A8+torchair+TP2+DP2+EP",
     "glm-4-lite+TP2+DP2+EP",
 )
+SPARSE = "deepseek-v3.2", "glm-5.2"
+_SHARDED = {f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "embedding", "oproj", "mlp")}
 _FLAGS = {
+    "DBO": ("--enable-dbo", "--dbo-decode-token-threshold", 2),
     "eager": ("--enforce-eager",),
     "TP2": TP2,
     "DP2": DP2,
@@ -60,6 +68,7 @@ _FLAGS = {
     "sync": ("--no-async-scheduling",),
     "forks": ("--hf-overrides", json.dumps({"fork_token_id": FORK, "child_token_id": CHILD})),
     **{f"K{drafts}": mtp(drafts) for drafts in (1, 3, 5)},
+    "K2of3": mtp(3, num_speculative_tokens_per_batch_size=[[1, 7, 2]]),
 }
 
 
@@ -86,8 +95,22 @@ class Cell(tuple):
         return "W8A8" if "W8A8" in self else None
 
     @property
+    def checkpoint(self):
+        """A dense model's int8 cache takes its scales from a quantized checkpoint."""
+        scaled = {"int8-cache", "W8A8"} <= set(self) and self.family in DENSE_MLA
+        return derived(self.family, self.quantized, cache_scales=scaled)
+
+    @property
+    def cache_flags(self):
+        """Those that a prefill server must share."""
+        if "int8-cache" not in self:
+            return ()
+        indexer = "--attention-config.indexer_kv_dtype", "int8"
+        return "--kv-cache-dtype", "int8", *indexer * (self.family in SPARSE)
+
+    @property
     def drafts(self):
-        return next(int(value[1:]) for value in self if value.startswith("K"))
+        return next(int(value[1]) for value in self if value.startswith("K"))
 
     @property
     def ranks(self):
@@ -109,5 +132,14 @@ class Cell(tuple):
             settings["torchair_graph_config"] = {"enabled": True, "graph_batch_sizes": [7]}
         if "forks" in self:
             settings["forking"] = {"root_cache_threshold": 1}
+        if "sharded" in self:
+            settings["finegrained_tp_config"] = _SHARDED
         own = (flag for value in self for flag in _FLAGS.get(value, ()))
-        return *CHUNKED, *FEW_GRAPHS, "--additional-config", json.dumps(settings), *own
+        return (
+            *CHUNKED,
+            *FEW_GRAPHS,
+            "--additional-config",
+            json.dumps(settings),
+            *own,
+            *self.cache_flags,
+        )

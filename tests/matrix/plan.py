@@ -7,11 +7,17 @@ from itertools import combinations, product
 
 from tqdm import tqdm
 
-from tests.demo_checkpoint import derived
 from tests.harness.command import config_of
 from tests.matrix.cells import AXES, Cell
 
-PAIRS = [pair for axes in combinations(AXES, 2) for pair in product(*axes)]
+# There one of the settings is ignored, and so a pass would say nothing.
+_IGNORED = (
+    *(("DP1", "sharded"), ("TP2", "sharded")),
+    *(("K2of3", needs_dp) for needs_dp in ("DP2", "sharded", "DBO")),
+)
+PAIRS = [p for axes in combinations(AXES, 2) for p in product(*axes) if p not in _IGNORED]
+# What a value is tried with, unless its pair says otherwise.
+_COMPANY = {"int8-cache": ("deepseek-v3.2", "W8A8"), "sharded": ("DP2",), "DBO": ("DP2", "EP")}
 MOST_RANKS = 4
 _CONSUMER = '{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}'
 
@@ -21,7 +27,7 @@ def refusal(cell):
     """Start-up's own reason for refusing a cell, if it does."""
     transfer = ("--kv-transfer-config", _CONSUMER) if "disaggregated" in cell else ()
     try:
-        config_of(derived(cell.family, cell.quantized), *cell.flags, *transfer)
+        config_of(cell.checkpoint, *cell.flags, *transfer)
     except ValueError as error:
         reason = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
         return re.sub(r"^vllm-ascend-mtp: ", "", reason)
@@ -32,11 +38,13 @@ def has_its_ranks(cell):
     """EP and DCP add no ranks. They share out those of other axes."""
     experts_spread = "EP" not in cell or cell.ranks > 1
     cache_spreads = "DCP2" not in cell or "TP2" in cell or "PCP2" in cell
-    return experts_spread and cache_spreads and cell.ranks <= MOST_RANKS
+    means_something = cell.pairs.isdisjoint(_IGNORED)
+    return experts_spread and cache_spreads and means_something and cell.ranks <= MOST_RANKS
 
 
 def smallest_with(pair):
-    cells = (Cell.of(*ranks, *pair) for ranks in [(), ("TP2",), ("PCP2",)])
+    company = [other for value in pair for other in _COMPANY.get(value, ())]
+    cells = (Cell.of(*company, *ranks, *pair) for ranks in [(), ("TP2",), ("PCP2",)])
     return next(filter(has_its_ranks, cells))
 
 

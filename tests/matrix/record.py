@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.harness.server import ROOT
 from tests.matrix.cells import AXES, AXIS_OF, Cell
+from tests.matrix.plan import PAIRS
 
 FILE, PAGE = Path(__file__).with_name("record.json"), ROOT / "docs/support.md"
 _GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
@@ -56,6 +57,8 @@ class Record:
         def entry(pair):
             if AXIS_OF[pair[0]] == AXIS_OF[pair[1]]:
                 return ""
+            if pair not in PAIRS:
+                return "-"
             if reason := self.refused.get("+".join(pair)):
                 return f"**{1 + reasons.index(reason)}**"
             return " ".join(sorted(device[0].upper() for device in self.devices_of(pair))) or "?"

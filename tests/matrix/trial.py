@@ -13,6 +13,7 @@ from tests.harness.trial import (
     draft_counters,
     mixed_jobs,
 )
+from tests.matrix.cells import SPARSE
 from tests.matrix.forks import branches
 from tests.transfer.pair import RECOMPUTE, Routed, Side, check_no_block_is_held, together
 from vllm_ascend_mtp.reference.judge import MARGIN
@@ -24,7 +25,6 @@ SAMPLING = {
     # Too light to change a token, so that the judge still knows what is right.
     "penalties": {"frequency_penalty": 1e-3, "repetition_penalty": 1.0001, "logprobs": 1},
 }
-SPARSE = "deepseek-v3.2", "glm-5.2"
 
 
 @cache
@@ -38,12 +38,12 @@ def judge_of(family, quantized=None, margin=MARGIN):
 @contextmanager
 def serving(cell):
     """Where requests go, and the server that decodes them. A simulated device runs late."""
-    model, late = derived(cell.family, cell.quantized), {LATE: "1"}
+    model, late = cell.checkpoint, {LATE: "1"}
     if "disaggregated" not in cell:
         with Server(model, *cell.flags, env=late) as server:
             yield server, server
         return
-    prefill = Side(model, "producer", *(mtp(1) if cell.drafts else ()), env=late)
+    prefill = Side(model, "producer", *(mtp(1) if cell.drafts else ()), *cell.cache_flags, env=late)
     decode = Side(model, "consumer", *cell.flags, env=late)
     with together(prefill, decode), Routed(prefill, decode) as front:
         yield front, decode
