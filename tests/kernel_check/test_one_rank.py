@@ -83,6 +83,8 @@ def config_of(tmp_path_factory):
         config = arguments.create_engine_config()
         if "DCP" in name:
             config.parallel_config.decode_context_parallel_size = 2
+        if "finegrained_tp_config" in settings:  # On one DP rank it would have been dropped.
+            config.additional_config = json.loads(settings)
         if name == "vision":
             config.model_config.multimodal_config = MultiModalConfig()
             config.model_config.hf_config.vision_config = TOWER
@@ -158,6 +160,19 @@ def test_one_line_says_which_forms_were_chosen_and_why_not(check, plant):
         "Fused forms in use: norm, norm_to_int8, swiglu, masked_attention. Not in use: "
         "swiglu_to_int8 (withdrawn), nz_weights (switched off), prolog (the sizes do not fit)."
     )
+
+
+@pytest.mark.parametrize(
+    ("part", "inputs", "layer"), [("oproj", 64, "self_attn.o_proj"), ("mlp", 32, "mlp.down_proj")]
+)
+def test_a_sharded_weight_is_tried_at_the_width_of_its_shard(check, plant, part, inputs, layer):
+    def refuse_that_width(arguments, options):
+        if arguments[0].shape[-1] == inputs:
+            refusal(arguments, options)
+
+    plant("npu_quant_matmul", refuse_that_width)
+    with stop_for(f"The int8 product of {layer}"):
+        check("wide W8A8", finegrained_tp_config={f"{part}_tensor_parallel_size": 8})
 
 
 def test_every_operator_that_serves_has_a_fault_planted():

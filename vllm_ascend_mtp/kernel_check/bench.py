@@ -33,7 +33,8 @@ class Bench:
         self.heads = self.model.get_num_attention_heads(self.parallel)
         ranks = self.parallel.tensor_parallel_size
         width = getattr(self.text, "intermediate_size", 4 * self.hidden)
-        self.mlp_width = width // ranks
+        self.shards = self.settings.finegrained_tp_config.by_part
+        self.mlp_width = width // ranks // self.shards.get("mlp", 1)
         self.expert_width = getattr(self.text, "moe_intermediate_size", None) or width
         shared = self.expert_width * (getattr(self.text, "n_shared_experts", None) or 0)
         self.shared_width = shared // (1 if splits_tokens_for_experts(config) else ranks)

@@ -88,6 +88,7 @@ def draw(bench: Bench) -> None:
 def _projections(bench: Bench) -> dict[str, tuple[int, int]]:
     """This rank's inputs and outputs."""
     text, hidden, heads = bench.text, bench.hidden, bench.heads
+    shards = bench.shards.get("oproj", 1)
     sizes: dict[str, tuple[int, int]] = {}
     for mlp, width in ("mlp", bench.mlp_width), ("mlp.shared_experts", bench.shared_width):
         sizes |= {f"{mlp}.gate_up_proj": (hidden, 2 * width), f"{mlp}.down_proj": (width, hidden)}
@@ -95,12 +96,12 @@ def _projections(bench: Bench) -> dict[str, tuple[int, int]]:
         size, kv_heads = bench.model.get_head_size(), bench.model.get_num_kv_heads(bench.parallel)
         return sizes | {
             "self_attn.qkv_proj": (hidden, (heads + 2 * kv_heads) * size),
-            "self_attn.o_proj": (heads * size, hidden),
+            "self_attn.o_proj": (heads * size // shards, hidden),
         }
     rank, latent, nope = text.q_lora_rank or 0, text.kv_lora_rank, text.qk_nope_head_dim
     return sizes | {
         "self_attn.fused_qkv_a_proj": (hidden, rank + latent + text.qk_rope_head_dim),
         "self_attn.q_b_proj": (rank, heads * (nope + text.qk_rope_head_dim)),
         "self_attn.kv_b_proj": (latent, heads * (nope + text.v_head_dim)),
-        "self_attn.o_proj": (heads * text.v_head_dim, hidden),
+        "self_attn.o_proj": (heads * text.v_head_dim // shards, hidden),
     }
