@@ -17,6 +17,7 @@ WIDE = "deepseek-v3-wide"
 PLAIN = {"enable_mlapo": False, "multistream_overlap_shared_expert": False, "weight_nz_mode": 0}
 PROLOG, SWIGLU = "npu::npu_mla_prolog_v3", "npu::npu_dequant_swiglu_quant"
 NORM = "npu::npu_add_rms_norm_dynamic_quant"
+INT8_CACHES = "--kv-cache-dtype", "int8", "--attention-config.indexer_kv_dtype", "int8"
 JOBS = [(prompt_ids(length, seed=length), 70) for length in (3, 66, 470)]
 
 
@@ -51,6 +52,21 @@ def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
     assert 0 < loading["passing"] <= max(sizes)
     if quantized:
         assert sum(layer["torch.int8"] for layer in loading["layers"]) > 0.85 * sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantized", "caches"),
+    [("glm-5.2-wide", "W8A8", ()), ("deepseek-v3.2-wide", "W8A8_DYNAMIC", INT8_CACHES)],
+    ids=["shared selections", "int8 caches"],
+)
+def test_a_sparse_model_passes_the_judge_with_the_prolog(family, quantized, caches):
+    """The prolog then also writes the rows that the indexer makes its queries of."""
+    with serve(derived(family, quantized), 3, *caches) as server:
+        server.rpc("watch_operators")
+        run_trial(server, judge_of(family, quantized), 3, JOBS).check()
+        assert server.rpc("watched_operators")[0].keys() >= {PROLOG, SWIGLU, NORM}
+        check_decoding_stays_in_graphs(server)
+        assert "Not in use: none." in server.log
 
 
 @pytest.mark.ranks

@@ -11,9 +11,11 @@ _STEPS: dict[str, list[Callable[[Checkpoint], None]]] = {
     "deepseek-v3": [],
     "deepseek-v3-wide": [wide.widen],
     "deepseek-v3.2": [sparse.as_deepseek],
+    "deepseek-v3.2-wide": [sparse.as_deepseek, wide.widen],
     "glm-4": [grouped.expand_latents],
     "glm-4-lite": [glm.use_plain_rope, glm.widen_heads],
     "glm-5.2": [glm.use_plain_rope, glm.widen_heads, sparse.as_glm],
+    "glm-5.2-wide": [glm.use_plain_rope, glm.widen_heads, sparse.as_glm, wide.widen],
 }
 
 

@@ -17,9 +17,9 @@ _WRITERS = {
 _READERS = {
     "hidden_size": (
         *("q_a_proj", "kv_a_proj_with_mqa", "gate", "gate_proj", "up_proj", "eh_proj"),
-        *("lm_head", "head"),
+        *("lm_head", "head", "wk", "weights_proj"),
     ),
-    "q_lora_rank": ("q_b_proj",),
+    "q_lora_rank": ("q_b_proj", "wq_b"),
 }
 
 
