@@ -2,7 +2,7 @@
 
 from vllm_ascend_mtp.reference.vocabulary import ids_of
 
-# With one verb for another a child's story is well formed, so the model has no near-ties in it.
+# With one verb for another a child's story is well formed, so the model is seldom in doubt in it.
 FORK, CHILD = ids_of(" sold gave")
 
 
@@ -10,17 +10,46 @@ def branches(judge, prompt, merged, max_tokens):
     """`(prompt, output)` for the root and for each child.
 
     A fork shows as the child token, and a child's last fork token does not show. The reference
-    says where they were, and is judged with the rest of the tokens.
+    says where they may have been. Where it is in doubt, the reading that it likes best is taken,
+    and is judged with the rest of the tokens.
     """
-    root, children, rest = [], [], list(merged)
-    while rest:
-        token = rest.pop(0)
-        if token == CHILD and judge.logprobs(prompt + root)[-1].argmax() == FORK:
-            token, start = FORK, [*prompt, *root, CHILD]
-            best = judge.logprobs(start + rest[: max_tokens - 1])[len(start) - 1 :].argmax(-1)
-            length = [*best.tolist(), FORK].index(FORK)
-            children.append((start, [*rest[:length], FORK][:max_tokens]))
-            del rest[:length]
-        root.append(token)
-    assert len(root) == max_tokens
-    return [(prompt, root), *children]
+
+    def shortfall(reading):
+        return sum(sum(judge.replay(*branch).shortfalls) for branch in reading)
+
+    found = list(_readings(judge, prompt, [], list(merged), max_tokens))
+    assert found, f"no reading gives the root {max_tokens} tokens"
+    return found[0] if len(found) == 1 else min(found, key=shortfall)
+
+
+def _readings(judge, prompt, root, rest, max_tokens):
+    if CHILD not in rest:
+        if len(root + rest) == max_tokens:
+            yield [(prompt, root + rest)]
+        return
+    at = rest.index(CHILD)
+    root, rest = root + rest[:at], rest[at + 1 :]
+    likely = _likely(judge, prompt + root)[-1]
+    if likely[CHILD] or not likely[FORK]:
+        yield from _readings(judge, prompt, [*root, CHILD], rest, max_tokens)
+    if likely[FORK]:
+        start = [*prompt, *root, CHILD]
+        for length in _child_lengths(judge, start, rest[:max_tokens], max_tokens):
+            child = start, [*rest[:length], FORK][:max_tokens]
+            later = _readings(judge, prompt, [*root, FORK], rest[length:], max_tokens)
+            yield from ([whole_root, child, *others] for whole_root, *others in later)
+
+
+def _child_lengths(judge, start, rest, max_tokens):
+    rows = _likely(judge, start + rest[: max_tokens - 1])[len(start) - 1 :]
+    for length, likely in enumerate(rows):
+        if likely[FORK]:
+            yield length
+            if length == len(rest) or not likely[rest[length]]:
+                return
+    yield len(rest)
+
+
+def _likely(judge, tokens):
+    logprobs = judge.logprobs(tokens)
+    return logprobs >= logprobs.amax(-1, keepdim=True) - judge.margin
