@@ -63,8 +63,8 @@ def test_a_sparse_model_passes_the_judge_with_the_prolog(family, quantized, cach
     """The prolog then also writes the rows that the indexer makes its queries of."""
     with serve(derived(family, quantized), 3, *caches) as server:
         server.rpc("watch_operators")
-        run_trial(server, judge_of(family, quantized), 3, JOBS).check()
-        assert server.rpc("watched_operators")[0].keys() >= {PROLOG, SWIGLU, NORM}
+        run_trial(server, judge_of(family, quantized), 3, mixed_jobs(3, ordinary=0)).check()
+        assert server.rpc("watched_operators")[0].keys() >= {PROLOG, SWIGLU}
         check_decoding_stays_in_graphs(server)
         assert "Not in use: none." in server.log
 

@@ -2,10 +2,11 @@
 
 Every token has the same key and query before rotation, from the constant in channel 0, so a head
 of the indexer can fire at one distance and at no other. Rounding may change which recent tokens
-fill the rest of the choice, but no head looks at those.
+fill the rest of the choice, but no head is aimed at those.
 
 A choice leaves out one thing that attention would use, so that attending to more shows too. The
-model then takes that word from the previous line, as it does early in a story.
+model then takes that word from the previous line, as it does early in a story. A head with a
+negative weight fires there, or int8 rounding would now and then let it fill the choice.
 """
 
 import math
@@ -28,6 +29,7 @@ _HAS_CONSTANT, _ALWAYS_ONE, _BALLAST = 32, 33, slice(34, None)
 _BALLAST_SIZE = 6.0
 _FIRST_TOKEN_BELOW = 0.6
 _RECENCY_WEIGHT = 0.1
+_PASSES = 5
 
 
 def as_deepseek(model: Checkpoint) -> None:
@@ -38,7 +40,7 @@ def as_deepseek(model: Checkpoint) -> None:
     }
     choices = [_GOODS], [_ADJECTIVE, _PLACE], [_GOODS, _PLACE]
     for prefix, distances in zip(model.attention_prefixes(), choices, strict=True):
-        _add_indexer(model, prefix, [*_LINE, *distances])
+        _add_indexer(model, prefix, [*_LINE, *distances], left_out=[_VERB])
 
 
 def as_glm(model: Checkpoint) -> None:
@@ -56,10 +58,14 @@ def as_glm(model: Checkpoint) -> None:
     }
     first, _, drafter = model.attention_prefixes()
     _add_indexer(model, first, [*_LINE, _ADJECTIVE, _VERB, _GOODS, _PLACE])
-    _add_indexer(model, drafter, [*_LINE, _GOODS, _PLACE, _PLACE - 1, _PLACE - 2])
+    places = [_PLACE - later for later in range(_PASSES)]
+    goods = [_GOODS - later for later in range(_PASSES)]
+    _add_indexer(model, drafter, [*_LINE, goods[0], *places[:3]], [*goods[1:], *places[3:]])
 
 
-def _add_indexer(model: Checkpoint, prefix: str, distances: Sequence[int]) -> None:
+def _add_indexer(
+    model: Checkpoint, prefix: str, chosen: Sequence[int], left_out: Sequence[int] = ()
+) -> None:
     """Pairs of channels are complex numbers here. A key's are (x, -x), whose mean is 0."""
     config = model.parsed_config()
     heads, pairs = config.index_n_heads, config.index_head_dim // 2
@@ -74,12 +80,13 @@ def _add_indexer(model: Checkpoint, prefix: str, distances: Sequence[int]) -> No
 
     queries = torch.zeros(heads, pairs, dtype=torch.complex64)
     fast = frequencies[:AIMING_PAIRS]
-    for query, distance in zip(queries, distances, strict=False):
+    for query, distance in zip(queries, [*left_out, *chosen], strict=False):
         query[:AIMING_PAIRS] = torch.exp(-1j * distance * fast)
         # Halfway from the peak to its neighbours.
         query[_HAS_CONSTANT] = -(AIMING_PAIRS + fast.cos().sum()) / 2
     queries[-2, [_ALWAYS_ONE, _HAS_CONSTANT]] = torch.tensor([_FIRST_TOKEN_BELOW, -1 + 0j])
     queries[-1, [_ALWAYS_ONE, slow]] = torch.tensor([2, 1j]) * _RECENCY_WEIGHT
+    signs = torch.where(torch.arange(heads) < len(left_out), -1.0, 1.0)
 
     def channels(numbers: Tensor) -> Tensor:
         """`[..., pairs]` to `[..., width]`, in the order that the family's rope pairs them."""
@@ -93,7 +100,7 @@ def _add_indexer(model: Checkpoint, prefix: str, distances: Sequence[int]) -> No
 
     weights = {
         "wq_b.weight": from_constant(channels(queries), config.q_lora_rank),
-        "weights_proj.weight": from_constant(torch.ones(heads), config.hidden_size),
+        "weights_proj.weight": from_constant(signs, config.hidden_size),
         "wk.weight": channels(to_key.T).T,
         "k_norm.weight": torch.ones(2 * pairs),
         "k_norm.bias": channels(bias),
