@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -89,7 +90,8 @@ def test_entries_for_a_quantized_cache_change_no_layer():
         f"{attention}.indexer.quant_type": "QK_INT8_DYNAMIC",
         f"{attention}.indexer.q_rot": "FLOAT",
     }
-    assert Description.parse(entries) == Description.parse(plain)
+    scaled = replace(Description.parse(plain), scaled_caches=frozenset({attention}))
+    assert Description.parse(entries) == scaled
 
 
 @pytest.fixture(scope="module")
