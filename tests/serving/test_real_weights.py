@@ -22,7 +22,9 @@ def test_smollm2_chats_through_graphs():
 
     def ask(question):
         messages = [{"role": "user", "content": question}]
-        options = {"temperature": 0, "max_tokens": 32, "return_token_ids": True}
+        # bf16 alone puts a rare token outside the margin, so the share needs hundreds of tokens.
+        options = {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
+        options |= {"return_token_ids": True}
         return server.post("/v1/chat/completions", messages=messages, **options).json()
 
     with Server(MODEL, *limits) as server, ThreadPoolExecutor(3) as pool:
@@ -31,4 +33,6 @@ def test_smollm2_chats_through_graphs():
 
     assert "Paris" in replies[0]["choices"][0]["message"]["content"]
     samples = [(reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) for reply in replies]
-    assert Judge(MODEL).verdict(samples).within_margin >= 0.995
+    verdict = Judge(MODEL).verdict(samples)
+    print(verdict)
+    assert verdict.within_margin >= 0.995
