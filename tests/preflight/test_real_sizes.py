@@ -61,8 +61,8 @@ MISSES = {
     ("V3, EP 320", "batched"): (ACTIVATIONS, 1.29),
     ("V3.2, one node", "batched"): (SELECTIONS, 1.18),
     ("V3.2, one node", "lone"): (PADDING, 1.46),
-    ("GLM-5.2, 1M tokens", "batched"): (GATHERING, 1.53),
-    ("GLM-5.2, 1M tokens", "lone"): (f"{PADDING}; {GATHERING}", 1.66),
+    ("GLM-5.2, 1M tokens", "batched"): (GATHERING, 1.45),
+    ("GLM-5.2, 1M tokens", "lone"): (f"{PADDING}; {GATHERING}", 1.63),
 }
 
 
@@ -143,7 +143,7 @@ def test_a_long_prefill_launches_only_what_it_needs():
 
 
 def test_a_long_prefill_launches_no_more_than_it_did():
-    assert launches_in_a_long_prefill() <= 2650
+    assert launches_in_a_long_prefill() <= 2610
 
 
 @pytest.mark.parametrize("family", ["deepseek-v3", "glm-4", "glm-4-lite"])
