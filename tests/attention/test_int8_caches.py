@@ -8,7 +8,7 @@ import torch
 
 from tests.demo_checkpoint import derived
 from tests.harness.command import config_of
-from tests.harness.layouts import DCP2, TP2, serve
+from tests.harness.layouts import DCP2, INT8_INDEXER, INT8_LATENT, TP2, serve
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs, run_trial
 from tests.matrix.trial import judge_of
@@ -20,8 +20,6 @@ from vllm_ascend_mtp.quantization.checkpoint import Checkpoint
 from vllm_ascend_mtp.quantization.loader import _load_cache_scales
 from vllm_ascend_mtp.reference.language import prompt_ids
 
-LATENT = "--kv-cache-dtype", "int8"
-INDEXER = "--attention-config.indexer_kv_dtype", "int8"
 KEYS = "--additional-config", '{"enable_sparse_li_c8": true, "enable_sparse_sfa_c8": true}'
 SCALED = "deepseek-v3", "W8A8", True
 FIRST, SECOND = (f"model.layers.{index}.self_attn" for index in range(2))
@@ -31,13 +29,13 @@ FIRST, SECOND = (f"model.layers.{index}.self_attn" for index in range(2))
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [
-        (("deepseek-v3", "W8A8"), LATENT, "a ModelSlim checkpoint with fa_k.scale"),
-        (("glm-4",), LATENT, "a model with latent attention"),
-        (SCALED, INDEXER, "no indexer"),
-        (SCALED, (*LATENT, "--block-size", 64), "--block-size 128"),
-        (SCALED, (*LATENT, *TP2, *DCP2), "without DCP"),
-        (SCALED, (*LATENT, *mtp(8)), "at most 7 draft tokens"),
-        (("glm-5.2",), (INDEXER[0], "fp8"), "fp8 indexer cache is not supported"),
+        (("deepseek-v3", "W8A8"), INT8_LATENT, "a ModelSlim checkpoint with fa_k.scale"),
+        (("glm-4",), INT8_LATENT, "a model with latent attention"),
+        (SCALED, INT8_INDEXER, "no indexer"),
+        (SCALED, (*INT8_LATENT, "--block-size", 64), "--block-size 128"),
+        (SCALED, (*INT8_LATENT, *TP2, *DCP2), "without DCP"),
+        (SCALED, (*INT8_LATENT, *mtp(8)), "at most 7 draft tokens"),
+        (("glm-5.2",), (INT8_INDEXER[0], "fp8"), "fp8 indexer cache is not supported"),
     ],
 )
 def test_what_cannot_be_combined_is_refused(model, flags, message):
@@ -55,7 +53,7 @@ def test_vllm_ascends_keys_are_for_sparse_models(model, is_int8):
 @pytest.mark.slow
 def test_a_checkpoint_that_marks_some_indexers_means_only_those(tmp_path):
     def chosen():
-        config = config_of(model, *INDEXER)
+        config = config_of(model, *INT8_INDEXER)
         return [caches.is_int8_indexer(config, layer) for layer in (FIRST, SECOND)]
 
     model = shutil.copytree(derived("deepseek-v3.2", "W8A8"), tmp_path / "model")
@@ -112,7 +110,7 @@ def test_zeroing_reaches_caches_of_every_dtype():
 def test_a_dense_model_passes_the_judge_with_the_prolog_and_cached_prefixes():
     wide = "deepseek-v3-wide", "W8A8_DYNAMIC"
     jobs = [(prompt_ids(length, seed=length), 70) for length in (3, 127, 470)]
-    with serve(derived(*wide, True), 3, *LATENT) as server:
+    with serve(derived(*wide, True), 3, *INT8_LATENT) as server:
         run_trial(server, judge_of(*wide), 3, jobs).check()
         run_trial(server, judge_of(*wide), 3, [(jobs[-1][0], 20)]).check_tokens()
         assert server.metric("prefix_cache_hits_total") >= 256

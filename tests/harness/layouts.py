@@ -11,6 +11,8 @@ DCP2 = "--decode-context-parallel-size", 2
 PCP2 = "--prefill-context-parallel-size", 2
 EP = ("--enable-expert-parallel",)
 BY_BLOCK = "--cp-kv-cache-interleave-size", 128
+INT8_LATENT = "--kv-cache-dtype", "int8"
+INT8_INDEXER = "--attention-config.indexer_kv_dtype", "int8"
 EXACT = "--additional-config", '{"lengths": "exact"}'
 TORCHAIR = (
     "--additional-config",

@@ -4,7 +4,7 @@ import json
 from itertools import combinations
 
 from tests.demo_checkpoint import derived
-from tests.harness.layouts import DCP2, DP2, EP, FEW_GRAPHS, PCP2, TP2
+from tests.harness.layouts import DCP2, DP2, EP, FEW_GRAPHS, INT8_INDEXER, INT8_LATENT, PCP2, TP2
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED, MAX_LENGTH
 from tests.matrix.forks import CHILD, FORK
@@ -105,8 +105,7 @@ class Cell(tuple):
         """Those that a prefill server must share."""
         if "int8-cache" not in self:
             return ()
-        indexer = "--attention-config.indexer_kv_dtype", "int8"
-        return "--kv-cache-dtype", "int8", *indexer * (self.family in SPARSE)
+        return INT8_LATENT + INT8_INDEXER * (self.family in SPARSE)
 
     @property
     def drafts(self):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.demo_checkpoint import derived
-from tests.harness.layouts import DP2, EP, serve
+from tests.harness.layouts import DP2, EP, INT8_INDEXER, INT8_LATENT, serve
 from tests.harness.trial import check_decoding_stays_in_graphs, mixed_jobs, run_trial
 from tests.matrix.trial import judge_of
 from vllm_ascend_mtp.reference.language import prompt_ids
@@ -17,7 +17,7 @@ WIDE = "deepseek-v3-wide"
 PLAIN = {"enable_mlapo": False, "multistream_overlap_shared_expert": False, "weight_nz_mode": 0}
 PROLOG, SWIGLU = "npu::npu_mla_prolog_v3", "npu::npu_dequant_swiglu_quant"
 NORM = "npu::npu_add_rms_norm_dynamic_quant"
-INT8_CACHES = "--kv-cache-dtype", "int8", "--attention-config.indexer_kv_dtype", "int8"
+INT8_CACHES = INT8_LATENT + INT8_INDEXER
 JOBS = [(prompt_ids(length, seed=length), 70) for length in (3, 66, 470)]
 
 
