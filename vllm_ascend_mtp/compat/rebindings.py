@@ -4,6 +4,7 @@ import pkgutil
 from typing import Any
 
 import torch_npu
+from vllm.config import ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
 from vllm.multimodal import media, parse
@@ -75,6 +76,11 @@ def migrate_speculative_configs() -> None:
 def scale_16_bit_images() -> None:
     """vLLM converts an image as it loads it, before any processor of ours sees its depth."""
     media.image.convert_image_mode = parse.convert_image_mode = convert_at_any_depth
+
+
+def split_tokens_for_experts() -> None:
+    """vLLM's models can without DP too, but its config derives the switch from the layout."""
+    ParallelConfig.use_sequence_parallel_moe = True
 
 
 def apply() -> None:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config import sharding
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ honoured, ignored, refused = (partial(Rule, each) for each in ("honoured", "igno
 
 _BALANCE = ignored("Each DP rank admits its requests without regard to the others' load")
 _CACHE_LAYOUT = ignored("The cache keeps the plain ND layout")
-_FLASHCOMM = ignored("MoE is sequence-parallel by itself whenever EP has TP > 1 and DP > 1")
+_FLASHCOMM_VARIABLE = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 _FUSED_MC2 = ignored("Dispatch, the experts and combine run as separate operators")
 _ONE_STREAM = ignored("A torchair graph runs on one stream")
 _NO_PASSES = ignored("The layers call the fused operators themselves, with no compiler pass")
@@ -67,7 +68,10 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "TP splits sparse attention by heads. To split a prompt by tokens, "
             "use --prefill-context-parallel-size"
         ),
-        "enable_flashcomm1": _FLASHCOMM,
+        "enable_flashcomm1": honoured(
+            "Makes MoE sequence-parallel under TP alone. With DP it always is. "
+            "It needs TP, EP and a DeepSeek or a GLM-5, and the log says if it is ignored"
+        ),
         "enable_fused_mc2": _FUSED_MC2,
         "enable_kv_nz": _CACHE_LAYOUT,
         "enable_mlapo": honoured("Fuses MLA's prolog where the shapes allow. On by default"),
@@ -125,7 +129,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
     Place.ENVIRONMENT: {
         "MAX_PATCHES_WITH_RESIZE": honoured("Tiles InternVL's images by area as well as shape"),
         "VLLM_ASCEND_BALANCE_SCHEDULING": _BALANCE,
-        "VLLM_ASCEND_ENABLE_FLASHCOMM1": _FLASHCOMM,
+        _FLASHCOMM_VARIABLE: honoured("If it is 1, as enable_flashcomm1"),
         "VLLM_ASCEND_ENABLE_FUSED_MC2": _FUSED_MC2,
         "VLLM_ASCEND_ENABLE_MLAPO": ignored("That is the default, and enable_mlapo turns it off"),
         "VLLM_ASCEND_ENABLE_NZ": ignored(
@@ -218,6 +222,18 @@ def _migrate_additional(config: VllmConfig) -> None:
         if sharding.KEY in kept and (reason := sharding.why_without_effect(config.parallel_config)):
             del kept[sharding.KEY]
             _ignore(Place.ADDITIONAL, sharding.KEY, reason)
+        _migrate_flashcomm(config, kept)
+
+
+def _migrate_flashcomm(config: VllmConfig, kept: dict[str, Any]) -> None:
+    key = "enable_flashcomm1"
+    if config.model_config is None:
+        return
+    if config.parallel_config.tensor_parallel_size > 1 and os.getenv(_FLASHCOMM_VARIABLE) == "1":
+        kept.setdefault(key, True)
+    if kept.get(key) is True and not splits_tokens_for_experts(config):
+        kept[key] = False
+        _ignore(Place.ADDITIONAL, key, "It needs TP, EP and a DeepSeek or a GLM-5")
 
 
 def _migrate_transfer(config: VllmConfig) -> None:

@@ -28,5 +28,9 @@ def is_recurrent(model: ModelConfig) -> bool:
 
 def splits_tokens_for_experts(config: VllmConfig) -> bool:
     """Whether each TP rank routes its own share. vLLM's GLM-4 models never do."""
-    is_glm_4 = config.model_config.hf_text_config.model_type.startswith("glm4_moe")
-    return config.parallel_config.use_sequence_parallel_moe and not is_glm_4
+    model, parallel = config.model_config, config.parallel_config
+    if model.hf_text_config.model_type.startswith("glm4_moe"):
+        return False
+    can = model.use_mla and parallel.enable_expert_parallel and parallel.tensor_parallel_size > 1
+    asked = can and config.additional_config.get("enable_flashcomm1", False)
+    return asked or parallel.use_sequence_parallel_moe

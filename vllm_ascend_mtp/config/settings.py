@@ -105,6 +105,8 @@ class Settings:
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
+    enable_flashcomm1: bool = False
+    """Make MoE sequence-parallel under TP alone, as it always is with DP."""
     enable_sparse_li_c8: bool = False
     enable_sparse_sfa_c8: bool = False
     multistream_overlap_shared_expert: bool = True
@@ -114,6 +116,8 @@ class Settings:
     """How many prompt tokens the largest graph takes beside a full batch."""
     micro_batch_tokens: int = 0
     """From this many tokens on, a decode step runs in halves. `--enable-dbo` sets it."""
+    micro_batch_prefill_tokens: int = 0
+    """The same for the prompt tokens of an eager step, on the DP rank that has the most."""
 
     def __post_init__(self) -> None:
         _check_switches(self, _FLAG)
@@ -121,7 +125,7 @@ class Settings:
             raise ValueError(
                 f'{_FLAG}: "weight_nz_mode" is {self.weight_nz_mode!r}. Use 0, 1 or 2.'
             )
-        for name in ("graph_prefill_tokens", "micro_batch_tokens"):
+        for name in ("graph_prefill_tokens", "micro_batch_tokens", "micro_batch_prefill_tokens"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise ValueError(f'{_FLAG}: "{name}" is {count!r}. Use a whole number, 0 or more.')
         if self.lengths not in get_args(Lengths):

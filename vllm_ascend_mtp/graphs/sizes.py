@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def graph_sizes(config: VllmConfig) -> list[int]:
     sizes = {size for size in asked if size < requests + room} | {requests, requests + room}
     while (room := room // 2) >= _FEWEST_PREFILL_ROWS and len(sizes) > 2:
         sizes.add(requests + room)
-    if config.parallel_config.use_sequence_parallel_moe and width == 1:
+    if width == 1 and splits_tokens_for_experts(config):
         # vLLM's models tell scattered states from whole ones by their count of tokens.
         sizes = {max(size, 2) for size in sizes}
     return sorted(sizes)

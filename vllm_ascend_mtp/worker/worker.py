@@ -25,6 +25,7 @@ from vllm_ascend_mtp import layers
 from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.config import variables
+from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
@@ -65,6 +66,8 @@ class AscendWorker(Worker):
         if self.profiler_config.profiler is not None:
             self.profiler = NpuProfiler(self.profiler_config)  # Or vLLM would make its own.
         rebindings.apply()
+        if splits_tokens_for_experts(self.vllm_config):
+            rebindings.split_tokens_for_experts()
         layers.register()
         register_loaders(self.vllm_config)
         # vLLM compiles a few small helpers at their first use, which may be in mid-service.
