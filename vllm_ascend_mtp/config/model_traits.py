@@ -26,6 +26,12 @@ def is_recurrent(model: ModelConfig) -> bool:
     return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
 
 
+def ranks_of_a_stage(config: VllmConfig) -> int:
+    """Those that share a layer's experts. Without a pipeline, that is every rank."""
+    parallel = config.parallel_config
+    return parallel.world_size_across_dp // parallel.pipeline_parallel_size
+
+
 def splits_tokens_for_experts(config: VllmConfig) -> bool:
     """Whether each TP rank routes its own share. vLLM's GLM-4 models never do."""
     model, parallel = config.model_config, config.parallel_config

@@ -16,7 +16,12 @@ from vllm_ascend_mtp.config.limits import (
     MLA_HEAD_SIZES,
     MLA_SIZES,
 )
-from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES, is_recurrent, is_sparse
+from vllm_ascend_mtp.config.model_traits import (
+    MTP_ARCHITECTURES,
+    is_recurrent,
+    is_sparse,
+    ranks_of_a_stage,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -259,7 +264,7 @@ def _check_layout(config: VllmConfig) -> None:
             f"DCP's interleave must divide the block size, {block_size}, and {interleave} does not",
             f"Set --cp-kv-cache-interleave-size to 1 or {block_size}",
         )
-    ranks = parallel.world_size_across_dp
+    ranks = ranks_of_a_stage(config)
     if parallel.enable_expert_parallel and ranks > (experts := model.get_num_experts()):
         refuse(
             f"expert parallelism gives each rank an expert, and {experts} experts do not go round "

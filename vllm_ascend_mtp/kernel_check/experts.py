@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 from vllm_ascend_mtp.config.forms import Form
-from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage, splits_tokens_for_experts
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
@@ -75,7 +75,7 @@ def narrow_layer(bench: Bench) -> Any:
             experts,
             bench.model.get_num_experts_per_tok(),
             bench.hidden,
-            bench.parallel.world_size_across_dp,
+            ranks_of_a_stage(bench.config),
             params_dtype=bench.dtype,
             renormalize=getattr(text, "norm_topk_prob", True),
             use_grouped_topk=True,

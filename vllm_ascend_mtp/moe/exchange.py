@@ -11,7 +11,7 @@ import torch
 from vllm.distributed import get_ep_group
 from vllm.utils.math_utils import cdiv, round_up
 
-from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage, splits_tokens_for_experts
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Dispatch:
     def of(cls, config: VllmConfig, chip: str) -> Dispatch | None:
         """None unless every rank has its own experts and its own tokens."""
         model, parallel = config.model_config, config.parallel_config
-        ranks, shares = parallel.world_size_across_dp, parallel.tensor_parallel_size
+        ranks, shares = ranks_of_a_stage(config), parallel.tensor_parallel_size
         tokens_differ = ranks > 1 and (shares == 1 or splits_tokens_for_experts(config))
         if not (parallel.enable_expert_parallel and tokens_differ):
             return None
@@ -103,5 +103,5 @@ def dispatch_group_name() -> str:
     It takes no options, because on A2 only HCCL_BUFFSIZE may size its buffer.
     """
     experts = get_ep_group()
-    group: Any = torch.distributed.new_group(experts.ranks, backend="hccl")
+    group: Any = experts.make_sibling_device_group()  # Each stage of a pipeline gets its own.
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(experts.rank_in_group)
