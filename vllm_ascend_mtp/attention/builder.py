@@ -12,13 +12,9 @@ from vllm.distributed import get_dcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_mtp.attention import context
-from vllm_ascend_mtp.attention.plan import (
-    AttentionPlan,
-    ContextChunk,
-    PrefillMetadata,
-    SparseMetadata,
-)
+from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PrefillMetadata
 from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.config.caches import has_int8_latents
 
@@ -48,7 +44,8 @@ def add_spans(
 ) -> None:
     device, query_ends = plan.slot_mapping.device, np.cumsum(spans.query_lens)
     if plan.sparse is not None:
-        plan.sparse = _extended(plan.sparse, spans, device)
+        planner = SparsePlanner(config, visibility.shard)
+        plan.sparse_prefill = planner.plan(plan.sparse.num_tokens, spans, device)
         return
     assert plan.paged is not None
     chunks = context.plan_chunks(
@@ -64,21 +61,6 @@ def add_spans(
         slice(first, first + int(query_ends[-1])),
         query_ends.tolist(),
         [_upload(chunk, spans.block_table, device, config) for chunk in chunks],
-    )
-
-
-def _extended(metadata: SparseMetadata, spans: Spans, device: torch.device) -> SparseMetadata:
-    def joined(before: torch.Tensor, after: np.ndarray) -> torch.Tensor:
-        return torch.cat([before, async_tensor_h2d(after, device=device, dtype=before.dtype)])
-
-    missing = metadata.block_table.shape[1] - spans.block_table.shape[1]
-    owners = np.repeat(np.arange(len(spans.starts)) + len(metadata.lengths), spans.query_lens)
-    return SparseMetadata(
-        metadata.num_tokens + len(owners),
-        joined(metadata.block_table, np.pad(spans.block_table, ((0, 0), (0, missing)))),
-        joined(metadata.query_ends, metadata.num_tokens + np.cumsum(spans.query_lens)),
-        joined(metadata.lengths, spans.starts + spans.query_lens),
-        None if metadata.owners is None else joined(metadata.owners, owners),
     )
 
 

@@ -52,6 +52,16 @@ def needs_heads_first(tokens: torch.Tensor) -> bool:
     return tokens.shape[-2] * tokens.shape[-1] > _MAX_TRANSPOSED_ROW
 
 
+def project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`[tokens, heads, A]` times `[heads, A, B]`."""
+    order = [1, 0, 2]
+    if needs_heads_first(tokens):
+        tokens, order = tokens.transpose(0, 1), [0, 1, 2]
+    return torch_npu.npu_transpose_batchmatmul(
+        tokens.contiguous(), weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
+    )
+
+
 def pad_heads(queries: Queries) -> Queries:
     """Absorbed MLA takes only a power of two."""
     heads = queries.query.shape[-2]

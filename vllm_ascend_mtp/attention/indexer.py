@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +22,22 @@ _LEVELS = 128
 # The rope's kernel takes up to 38 rows of 64 channels at a time (interleave_rope_tiling.cpp).
 _HEADS_TURNED_AT_ONCE = 16
 
+Read = Callable[[Tensor], Tensor]
+"""From a cache to the pages that a block table names."""
+
+
+def in_place(cache: Tensor) -> Tensor:
+    return cache
+
 
 class Rows(NamedTuple):
     """Float vectors, or int8 ones with a scale for each."""
 
     values: Tensor
     scales: Tensor | None = None
+
+    def some(self, take: Callable[[Tensor], Tensor]) -> Rows:
+        return Rows(take(self.values), None if self.scales is None else take(self.scales))
 
 
 class IndexQueries(NamedTuple):
@@ -82,12 +93,17 @@ class Indexer:
         torch_npu.npu_scatter_nd_update_(self.cache.entries, places, keys)
 
     def best(
-        self, queries: IndexQueries, block_table: Tensor, query_ends: Tensor, lengths: Tensor
+        self,
+        queries: IndexQueries,
+        block_table: Tensor,
+        query_ends: Tensor,
+        lengths: Tensor,
+        read: Read = in_place,
     ) -> Tensor:
         """`[tokens, 1, top k]`, best first. The tail may name entries that a query cannot see."""
         return torch_npu.npu_lightning_indexer(
             queries.query,
-            self.cache.entries,
+            read(self.cache.entries),
             queries.weights,
             **self._paging(block_table, query_ends, lengths),
         )[0]
@@ -128,15 +144,20 @@ class Int8Indexer(Indexer):
         torch_npu.npu_scatter_nd_update_(self.scales.entries, places, scales[..., None])
 
     def best(
-        self, queries: IndexQueries, block_table: Tensor, query_ends: Tensor, lengths: Tensor
+        self,
+        queries: IndexQueries,
+        block_table: Tensor,
+        query_ends: Tensor,
+        lengths: Tensor,
+        read: Read = in_place,
     ) -> Tensor:
         levels, scales = self._rounded(queries.query)
         return torch_npu.npu_quant_lightning_indexer(
             levels,
-            self.cache.entries,
+            read(self.cache.entries),
             queries.weights,
             scales,
-            self.scales.entries.squeeze(-1),
+            read(self.scales.entries).squeeze(-1),
             _PER_TOKEN_AND_HEAD,
             _PER_TOKEN_AND_HEAD,
             **self._paging(block_table, query_ends, lengths),

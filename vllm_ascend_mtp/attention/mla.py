@@ -14,7 +14,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, needs_heads_first
+from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, project_heads
 from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.latents import latents_for
 from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedMetadata, SparseMetadata
@@ -194,13 +194,18 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         outputs = []
         if (metadata := plan.sparse or plan.paged) is not None:
             some = each(queries, lambda part: part[: metadata.num_tokens])
-            absorbed = some._replace(query=_project_heads(some.query, self.key_up))
+            absorbed = some._replace(query=project_heads(some.query, self.key_up))
             outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), metadata))
         if plan.prefill is not None:
             outputs.append(
                 attend_prefill(
                     queries, own, self.cache.context, self._expand, plan.prefill, self.scale
                 )
+            )
+        if self._sparse is not None and (packed := plan.sparse_prefill) is not None:
+            ups = self.key_up, self.value_up
+            outputs.append(
+                self._sparse.attend_packed(queries, *ups, self.cache, packed, self.scale)
             )
         return join(outputs, tokens)
 
@@ -238,7 +243,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         else:
             assert self._sparse is not None
             out = self._sparse.attend(queries, self.cache, metadata, self.scale)
-        return _project_heads(out, self.value_up)
+        return project_heads(out, self.value_up)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:
         products = (latent.squeeze(1)[None] @ weights.mT for weights in self._expansions)
@@ -246,13 +251,3 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             part.unflatten(1, (self.num_heads, -1)) for batch in products for part in batch
         )
         return Keys(keys, values, rope.expand(-1, self.num_heads, -1))
-
-
-def _project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`[tokens, heads, A]` times `[heads, A, B]`."""
-    order = [1, 0, 2]
-    if needs_heads_first(tokens):
-        tokens, order = tokens.transpose(0, 1), [0, 1, 2]
-    return torch_npu.npu_transpose_batchmatmul(
-        tokens.contiguous(), weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
-    )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from vllm_ascend_mtp.attention.token_split import TokenSplit
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
 Shared = TypeVar("Shared")
@@ -77,7 +78,9 @@ class SparseMetadata:
     query_ends: torch.Tensor
     lengths: torch.Tensor
     owners: torch.Tensor | None
-    """Under DCP, each token's request."""
+    """Each token's request, where attention reads DCP's shards."""
+    gathered: torch.Tensor | None = None
+    """Or the blocks that are first gathered from them. `block_table` then pages that copy."""
     selection: torch.Tensor | None = None
     """`[tokens, 1, top k]` cache entries to attend to, then -1s, from the latest indexer."""
     keeps_selection: bool = False
@@ -87,11 +90,28 @@ class SparseMetadata:
 
 
 @dataclass
+class SparsePrefill:
+    """A sparse model's packed tokens."""
+
+    tokens: slice
+    runs: list[SparseMetadata]
+    """This rank's share, in as many parts as it takes to bound the gathered context."""
+    split: TokenSplit | None = None
+    selection: torch.Tensor | None = None
+    """For the whole share, from the latest indexer."""
+
+    def own(self, tokens: torch.Tensor) -> torch.Tensor:
+        packed = tokens[self.tokens]
+        return packed if self.split is None else self.split.own(packed)
+
+
+@dataclass
 class AttentionPlan:
     slot_mapping: torch.Tensor
     paged: PagedMetadata | None = None
     prefill: PrefillMetadata | None = None
     sparse: SparseMetadata | None = None
+    sparse_prefill: SparsePrefill | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
@@ -117,4 +137,4 @@ class AttentionPlan:
     @property
     def reads_only_the_cache(self) -> bool:
         needs_own_keys = self.paged is not None and self.paged.needs_own_keys
-        return not (needs_own_keys or self.split or self.prefill is not None)
+        return not (needs_own_keys or self.split or self.prefill or self.sparse_prefill)

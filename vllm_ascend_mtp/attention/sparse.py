@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 import torch
 import torch_npu
 from vllm.config import VllmConfig
-from vllm.distributed import get_pcp_group
+from vllm.distributed import get_pcp_group, get_tp_group
 from vllm.model_executor.layers.mla import MLAModules
 from vllm.model_executor.models.utils import extract_layer_index
 
-from vllm_ascend_mtp.attention import sparse_shards
+from vllm_ascend_mtp.attention import sparse_context, sparse_shards
 from vllm_ascend_mtp.attention.builder import cache_shard
-from vllm_ascend_mtp.attention.fused import Queries, pad_heads
+from vllm_ascend_mtp.attention.fused import Queries, each, join, pad_heads, project_heads
 from vllm_ascend_mtp.attention.indexer import (
     NO_ENTRY,
     Angles,
@@ -21,10 +23,13 @@ from vllm_ascend_mtp.attention.indexer import (
     IndexQueries,
     Int8Indexer,
     Projections,
+    Read,
     Rows,
+    in_place,
 )
 from vllm_ascend_mtp.attention.latents import Latents
-from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata
+from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata, SparsePrefill
+from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
 from vllm_ascend_mtp.config.caches import is_int8_indexer
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
 from vllm_ascend_mtp.graphs.streams import side_by_side
@@ -47,6 +52,7 @@ class SparseAttention:
         self.outlives_its_pass = drafts and drafts_share_selection(config)
         self._top_k = model.index_topk
         self._shard = cache_shard(config)
+        self._planner = SparsePlanner(config, self._shard)
         self._projections = None
         if (stock := parts.indexer) is not None:  # Other layers take an earlier one's selection.
             kind = Int8Indexer if is_int8_indexer(config, prefix) else Indexer
@@ -58,6 +64,18 @@ class SparseAttention:
         if self._projections is not None:
             self._projections.process_weights_after_loading()
 
+    def remember(
+        self, hidden_states: torch.Tensor, cos_sin: list[torch.Tensor], plan: AttentionPlan
+    ) -> None:
+        """Writes the indexer's keys, if the layer has one."""
+        if (projections := self._projections) is None:
+            return
+        places = plan.places(self._indexer.cache.entries.shape[1])
+        keys = projections.keys(hidden_states, self._angles(cos_sin, len(hidden_states), plan))
+        if plan.split:
+            keys = get_pcp_group().all_gather(keys, dim=0)
+        self._indexer.remember(keys[: len(places)], places[: len(keys)])
+
     def select_beside(
         self,
         project: Callable[[], tuple[Queries, Rows]],
@@ -66,55 +84,72 @@ class SparseAttention:
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> Queries:
-        """Puts a selection in the plan. The keys need not wait for the layer's own projections.
+        """Puts the selections in the plan. The keys need not wait for the layer's own projections.
 
         `project` gives the layer's queries, which are returned, and the latent behind them.
         """
-        indexer, projections, metadata = self._indexer, self._projections, plan.sparse
+        projections, metadata = self._projections, plan.sparse
         assert projections is not None
         assert metadata is not None
-        places, tokens = plan.places(indexer.cache.entries.shape[1]), len(hidden_states)
-        angles: Angles = plan.once(("angles", tokens), lambda: projections.angles(*cos_sin))
+        rows = slice(0, metadata.num_tokens)
+        # Both streams read these, so they are made before the two part.
+        plan.places(self._indexer.cache.entries.shape[1])
+        angles = self._angles(cos_sin, metadata.num_tokens, plan)
 
         def remember() -> torch.Tensor:
-            keys = projections.keys(hidden_states, angles)
-            if plan.split:
-                keys = get_pcp_group().all_gather(keys, dim=0)
-            indexer.remember(keys[: len(places)], places[: len(keys)])
-            return projections.weights(hidden_states).to(indexer.weights_dtype or keys.dtype)
+            self.remember(hidden_states, cos_sin, plan)
+            return self._weights(hidden_states[rows])
 
-        def ask() -> tuple[Queries, torch.Tensor]:
+        def ask() -> tuple[Queries, Rows, torch.Tensor]:
             queries, latent = project()
-            return queries, projections.queries(latent, angles)
-
-        weights, asked = side_by_side(remember, ask)
-        real = slice(0, metadata.num_tokens)
-        index_queries = IndexQueries(asked[1][real], weights[real])
-        metadata.selection = self._select(index_queries, positions[real], metadata)
-        metadata.to_copy = None
-        return asked[0]
-
-    def _select(
-        self, queries: IndexQueries, positions: torch.Tensor, metadata: SparseMetadata
-    ) -> torch.Tensor:
-        indexer = self._indexer
-        if self._shard.size > 1:
-            return sparse_shards.select(
-                indexer, queries, self._shard.count(positions + 1), metadata
+            return (
+                queries,
+                latent,
+                projections.queries(latent.some(lambda part: part[rows]), angles),
             )
-        best = indexer.best(queries, metadata.block_table, metadata.query_ends, metadata.lengths)
-        if self.outlives_its_pass:  # A later pass could see what this one's causal mode hides.
+
+        weights, (queries, latent, asked) = side_by_side(remember, ask)
+        best = self._select(IndexQueries(asked, weights), positions[rows], metadata)
+        if self.outlives_its_pass and metadata.owners is None:
+            # A later pass could see what this one's causal mode hides.
             ranks = torch.arange(self._top_k, device=best.device)
-            return best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)
-        return best
+            best = best.masked_fill(ranks > positions[rows, None, None], NO_ENTRY)
+        metadata.selection, metadata.to_copy = best, None
+        if plan.sparse_prefill is not None:
+            self.select_packed(latent, hidden_states, positions, cos_sin, plan)
+        return queries
+
+    def select_packed(
+        self,
+        latent: Rows,
+        hidden_states: torch.Tensor,
+        positions: torch.Tensor,
+        cos_sin: list[torch.Tensor],
+        plan: AttentionPlan,
+    ) -> None:
+        """For this rank's share. Every TP rank has all that the indexer reads, so nothing moves."""
+        projections, prefill = self._projections, plan.sparse_prefill
+        assert projections is not None
+        assert prefill is not None
+        angles = plan.once("own angles", lambda: projections.angles(*map(prefill.own, cos_sin)))
+        asked = projections.queries(latent.some(prefill.own), angles)
+        weights = self._weights(prefill.own(hidden_states))
+        selections = []
+        for tokens, run in _runs(prefill):
+            queries, run.to_copy = IndexQueries(asked[tokens], weights[tokens]), None
+            selections.append(self._select(queries, positions[prefill.tokens], run))
+        prefill.selection = join(selections, len(asked))
 
     def attend(
         self, queries: Queries, cache: Latents, metadata: SparseMetadata, scale: float
     ) -> torch.Tensor:
         assert metadata.selection is not None
-        if self._shard.size > 1:
+        if metadata.owners is not None:
             return sparse_shards.attend(queries, cache, metadata, scale)
-        (query, rope, _), (key, value, key_rope) = pad_heads(queries), cache.keys
+        query, rope, _ = pad_heads(queries)
+        key, value, key_rope = cache.keys
+        if metadata.gathered is not None:  # The keys are the values, and are gathered once.
+            key, value, key_rope = each(cache.keys, functools.cache(self._reader(metadata)))
         assert rope is not None
         given = key, value, metadata.selection, scale
         options = {
@@ -135,15 +170,89 @@ class SparseAttention:
             )[0]
         return out[:, : queries.query.shape[1]]
 
+    def attend_packed(
+        self,
+        queries: Queries,
+        key_up: torch.Tensor,
+        value_up: torch.Tensor,
+        cache: Latents,
+        prefill: SparsePrefill,
+        scale: float,
+    ) -> torch.Tensor:
+        """Takes queries that are not yet absorbed, and gives the heads' values."""
+
+        def absorbed(some: Queries) -> Queries:
+            return some._replace(query=project_heads(some.query, key_up))
+
+        def attend(own: Queries) -> torch.Tensor:
+            assert prefill.selection is not None
+            outputs = []
+            for tokens, run in _runs(prefill):
+                run.selection = prefill.selection[tokens]
+                outputs.append(self.attend(each(own, itemgetter(tokens)), cache, run, scale))
+            return join(outputs, len(own.query))
+
+        queries = each(queries, itemgetter(prefill.tokens))
+        if (split := prefill.split) is None:
+            return project_heads(attend(absorbed(queries)), value_up)
+        if not _weights_move_less(split.dealt.shape[1], key_up, value_up):
+            out = attend(each(absorbed(queries), split.by_tokens))
+            return project_heads(split.by_heads(out), value_up)
+        key_up, value_up = (get_tp_group().all_gather(up, dim=0) for up in (key_up, value_up))
+        out = attend(absorbed(each(queries, split.by_tokens)))
+        return split.by_heads(project_heads(out, value_up))
+
     def reserve_workspace(self, queries: torch.Tensor) -> None:
         """For vLLM's memory profile, which runs no attention.
 
         A pass holds absorbed queries, their results and two copies, and up to two selections
-        beside the indexer's queries and angles. DCP adds three copies of a run's entries.
+        beside the indexer's queries and angles. DCP adds three copies of a run's entries, or the
+        gathered context beside two of a message.
         """
-        tokens, heads, _ = queries.shape
-        entry = sum(MLA_SIZES.values())
-        size = tokens * (4 * heads * entry + 4 * self._top_k + 3 * 64 * 128 + 4096)
+        planner, (tokens, heads, _) = self._planner, queries.shape
+        entry, dealt = sum(MLA_SIZES.values()), tokens + planner.most_repeated
+        size = dealt * 4 * heads * entry + tokens * 4096
+        size += dealt * (4 * self._top_k + 3 * 64 * 128) // planner.shares
         if self._shard.size > 1:
-            size += 3 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k * entry
+            copied = 3 * min(tokens, sparse_shards.TOKENS_AT_A_TIME) * self._top_k
+            size += entry * max(copied, planner.most_gathered + 2 * planner.most_sent)
         queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())
+
+    def _angles(self, cos_sin: list[torch.Tensor], tokens: int, plan: AttentionPlan) -> Angles:
+        projections = self._projections
+        assert projections is not None
+        return plan.once(
+            ("angles", tokens), lambda: projections.angles(*(part[:tokens] for part in cos_sin))
+        )
+
+    def _weights(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        assert self._projections is not None
+        dtype = self._indexer.weights_dtype or hidden_states.dtype
+        return self._projections.weights(hidden_states).to(dtype)
+
+    def _select(
+        self, queries: IndexQueries, positions: torch.Tensor, metadata: SparseMetadata
+    ) -> torch.Tensor:
+        if metadata.owners is not None:
+            lengths = self._shard.count(positions + 1)
+            return sparse_shards.select(self._indexer, queries, lengths, metadata)
+        paging = metadata.block_table, metadata.query_ends, metadata.lengths
+        return self._indexer.best(queries, *paging, self._reader(metadata))
+
+    def _reader(self, metadata: SparseMetadata) -> Read:
+        if metadata.gathered is None:
+            return in_place
+        return functools.partial(sparse_context.gather, blocks=metadata.gathered, shard=self._shard)
+
+
+def _runs(prefill: SparsePrefill) -> Iterator[tuple[slice, SparseMetadata]]:
+    first = 0
+    for run in prefill.runs:
+        yield slice(first, first + run.num_tokens), run
+        first += run.num_tokens
+
+
+def _weights_move_less(share: int, key_up: torch.Tensor, value_up: torch.Tensor) -> bool:
+    """Heads are narrower outside the latent space, but to trade them there takes all weights."""
+    (_, nope, latent), value = key_up.shape, value_up.shape[-1]
+    return latent * (nope + value) < share * (2 * latent - nope - value)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config import sharding
-from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import is_sparse, splits_tokens_for_experts
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -64,9 +64,9 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "c8_enable_reshape_optim": ignored("One operator writes the int8 indexer cache"),
         "enable_balance_scheduling": _BALANCE,
         "enable_cpu_binding": ignored("The plugin pins no process to a CPU. Use numactl for that"),
-        "enable_dsa_cp": ignored(
-            "TP splits sparse attention by heads. To split a prompt by tokens, "
-            "use --prefill-context-parallel-size"
+        "enable_dsa_cp": honoured(
+            "Splits a sparse model's long prompts by tokens across TP. On by default. "
+            "Without TP or an indexer it is ignored, and the log says so"
         ),
         "enable_flashcomm1": honoured(
             "Makes MoE sequence-parallel under TP alone. With DP it always is. "
@@ -223,6 +223,16 @@ def _migrate_additional(config: VllmConfig) -> None:
             del kept[sharding.KEY]
             _ignore(Place.ADDITIONAL, sharding.KEY, reason)
         _migrate_flashcomm(config, kept)
+        _migrate_dsa_cp(config, kept)
+
+
+def _migrate_dsa_cp(config: VllmConfig, kept: dict[str, Any]) -> None:
+    key, model = "enable_dsa_cp", config.model_config
+    if model is None or kept.get(key) is not True:
+        return
+    if config.parallel_config.tensor_parallel_size == 1 or not is_sparse(model):
+        del kept[key]
+        _ignore(Place.ADDITIONAL, key, "It needs TP and a model with sparse attention")
 
 
 def _migrate_flashcomm(config: VllmConfig, kept: dict[str, Any]) -> None:

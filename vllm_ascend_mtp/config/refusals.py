@@ -252,12 +252,6 @@ def _check_layout(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
     if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
         refuse("PCP needs a model with MLA", "Remove --prefill-context-parallel-size")
-    both = min(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1
-    if both and is_sparse(model):
-        refuse(
-            "sparse attention needs a DCP group's ranks to hold the same queries, and PCP's do not",
-            "Use either --prefill-context-parallel-size or --decode-context-parallel-size",
-        )
     interleave, block_size = parallel.cp_kv_cache_interleave_size, config.cache_config.block_size
     if parallel.decode_context_parallel_size > 1 and block_size % interleave:
         refuse(

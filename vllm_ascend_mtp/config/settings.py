@@ -105,6 +105,8 @@ class Settings:
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
+    enable_dsa_cp: bool = True
+    """TP's ranks split a sparse model's packed tokens, and not their heads."""
     enable_flashcomm1: bool = False
     """Make MoE sequence-parallel under TP alone, as it always is with DP."""
     enable_sparse_li_c8: bool = False

@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm.model_executor.layers.mla import MLAModules
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend_mtp.attention.fused import each
+from vllm_ascend_mtp.attention.fused import each, project_heads
 from vllm_ascend_mtp.attention.indexer import (
     Angles,
     Indexer,
@@ -23,7 +23,6 @@ from vllm_ascend_mtp.attention.indexer import (
     rotate,
 )
 from vllm_ascend_mtp.attention.latents import Latents, PackedLatents, ScaledLatents
-from vllm_ascend_mtp.attention.mla import _project_heads
 from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.prefill import Entries
@@ -77,7 +76,7 @@ def latent(bench: Bench) -> None:
     key_up = bench.random(heads, nope, width)
     for weight in key_up, bench.random(heads, width, text.v_head_dim):
         x = bench.random(TOKENS, *weight.shape[:2])
-        bench.expect(_project_heads(put(x), put(weight)), torch.einsum("tha,hab->thb", x, weight))
+        bench.expect(project_heads(put(x), put(weight)), torch.einsum("tha,hab->thb", x, weight))
 
     names = "self_attn.fused_qkv_a_proj", "self_attn.q_b_proj"
     prefixes = bench.layers_unlike_in(*names) if text.q_lora_rank else ()

@@ -1,0 +1,99 @@
+"""Plans a sparse model's packed tokens: which a rank takes, and where it finds their context."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_dcp_group, get_tp_group
+from vllm.utils.math_utils import cdiv
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from vllm_ascend_mtp.attention import sparse_context
+from vllm_ascend_mtp.attention.plan import SparseMetadata, SparsePrefill
+from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.token_split import Deal, TokenSplit, all_to_all
+from vllm_ascend_mtp.config.limits import MLA_SIZES
+from vllm_ascend_mtp.config.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm_ascend_mtp.attention.builder import Spans
+
+
+class SparsePlanner:
+    def __init__(self, config: VllmConfig, shard: Shard) -> None:
+        parallel, requests = config.parallel_config, config.scheduler_config.max_num_seqs
+        self._config, self._shard = config, shard
+        self._has_pcp = parallel.prefill_context_parallel_size > 1
+        self.shares = parallel.tensor_parallel_size if Settings.of(config).enable_dsa_cp else 1
+        self.most_repeated = (self.shares > 1) * 2 * self.shares * requests * (1 + self._has_pcp)
+        """The tokens that a deal can add, by giving some to several ranks."""
+        block_size = config.cache_config.block_size
+        self._block_positions = block_size * shard.size
+        longest = cdiv(config.model_config.max_model_len, self._block_positions)
+        message = min(sparse_context.blocks_at_a_time(block_size, shard), requests * longest)
+        self._room = max(longest, message)
+        self.most_gathered = self._room * self._block_positions
+        self.most_sent = message * self._block_positions
+
+    def plan(self, first: int, spans: Spans, device: torch.device) -> SparsePrefill:
+        """For spans whose tokens lie end to end from `first` on."""
+
+        def upload(values: np.ndarray, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return async_tensor_h2d(values, device=device, dtype=dtype)
+
+        starts, counts, table = spans.starts, spans.query_lens, spans.block_table
+        prefill = SparsePrefill(slice(first, first + int(counts.sum())), [])
+        groups = self._groups_to_gather(spans)
+        reads_shards = self._shard.size > 1 and not groups
+        pieces = 1
+        if self.shares > 1 and not reads_shards:
+            deal, pieces = Deal.of(counts, self.shares), 2
+            prefill.split = TokenSplit(upload(deal.tokens), upload(deal.places))
+            starts = starts.repeat(pieces) + deal.offsets[get_tp_group().rank_in_group]
+            counts, table = deal.counts, table.repeat(pieces, axis=0)
+        for rows, blocks in groups or [(slice(0, len(spans.starts)), None)]:
+            run = slice(pieces * rows.start, pieces * rows.stop)
+            ends, pages = np.cumsum(counts[run]), table[run]
+            if blocks is not None:
+                pages = sparse_context.table_of_copy(pages, blocks, self._shard.size)
+            paging = map(upload, (pages, ends, starts[run] + counts[run]))
+            prefill.runs.append(
+                SparseMetadata(
+                    int(ends[-1]),
+                    *paging,
+                    owners=upload(np.arange(len(ends)).repeat(counts)) if reads_shards else None,
+                    gathered=None if blocks is None else upload(blocks),
+                )
+            )
+        return prefill
+
+    def warm_up(self, device: torch.device) -> None:
+        """Messages as large as any that a plan can call for."""
+        config, model = self._config, self._config.model_config
+
+        def latents(*shape: int) -> torch.Tensor:
+            return torch.zeros(*shape, MLA_SIZES["kv_lora_rank"], dtype=model.dtype, device=device)
+
+        if self.shares > 1:
+            tokens = config.scheduler_config.max_num_batched_tokens + self.most_repeated
+            heads = model.get_num_attention_heads(config.parallel_config)
+            all_to_all(latents(self.shares, cdiv(tokens, self.shares), heads))
+        if self._shard.size > 1:
+            get_dcp_group().all_gather(latents(self.most_sent // self._shard.size), dim=0)
+
+    def _groups_to_gather(self, spans: Spans) -> list[tuple[slice, np.ndarray]]:
+        """There are none where copying out each token's selection moves fewer entries.
+
+        That needs the same queries on all of a DCP group's ranks, which PCP's do not have.
+        """
+        if self._shard.size == 1:
+            return []
+        ends = np.maximum(spans.gathered, spans.starts + spans.query_lens)
+        counts = -(-ends // self._block_positions)
+        groups = list(sparse_context.groups(spans.block_table, counts, self._room))
+        entries = sum(len(blocks) for _, blocks in groups) * self._block_positions
+        selected = spans.query_lens.sum() * self._config.model_config.hf_text_config.index_topk
+        return groups if self._has_pcp or entries <= selected else []
