@@ -14,6 +14,7 @@ from vllm_ascend_mtp.config import migration, refusals, variables
 from vllm_ascend_mtp.config.caches import configure_caches
 from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
 from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.pipeline import configure_pipeline
 from vllm_ascend_mtp.config.profiler import check_profiler
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
@@ -166,6 +167,7 @@ class AscendPlatform(Platform):
         refusals.check(vllm_config)
         check_profiler(vllm_config.profiler_config)
         configure_caches(vllm_config)
+        configure_pipeline(vllm_config)
         configure_micro_batches(vllm_config)
         Settings.of(vllm_config).finegrained_tp_config.check(vllm_config)
 

@@ -20,12 +20,25 @@ from vllm.utils.math_utils import cdiv
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.moe.exchange import DEFAULT_BUFFER_MB, MEGABYTE, Dispatch
 
-_SMALLEST_BUFFER_MB = 50
+SMALLEST_BUFFER_MB = 50
 
 
 def as_tp_group(group: GroupCoordinator | None) -> AbstractContextManager[Any]:
     """A layer that is built in here takes its share of the weights by its place in `group`."""
     return patch.object(parallel_state, "_TP", group) if group else nullcontext()
+
+
+def with_buffers(megabytes: int) -> AbstractContextManager[Any]:
+    """The size for each HCCL group that is made in here."""
+    new_group = dist.new_group
+
+    def with_options(ranks: list[int], *, backend: str, **more: Any) -> Any:
+        if backend == "hccl":
+            more["pg_options"] = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+            more["pg_options"].hccl_config = {"hccl_buffer_size": megabytes}
+        return new_group(ranks, backend=backend, **more)
+
+    return patch.object(dist, "new_group", with_options)
 
 
 def size_hccl_buffers() -> None:
@@ -35,17 +48,9 @@ def size_hccl_buffers() -> None:
     largest = min(int(given or DEFAULT_BUFFER_MB), DEFAULT_BUFFER_MB)
 
     def create(group: GroupCoordinator, *args: Any, **kwargs: Any) -> None:
-        config, new_group = get_current_vllm_config(), dist.new_group
+        config = get_current_vllm_config()
         _size_dispatch_buffer(config)
-        size = min(_group_buffer_mb(config, kwargs.get("group_name")), largest)
-
-        def with_options(ranks: list[int], *, backend: str, **more: Any) -> Any:
-            if backend == "hccl":
-                more["pg_options"] = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-                more["pg_options"].hccl_config = {"hccl_buffer_size": size}
-            return new_group(ranks, backend=backend, **more)
-
-        with patch.object(dist, "new_group", with_options):
+        with with_buffers(min(_group_buffer_mb(config, kwargs.get("group_name")), largest)):
             stock(group, *args, **kwargs)
 
     if stock.__module__ != __name__:
@@ -65,4 +70,4 @@ def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
     if name in ("dp", "ep"):
         tokens *= config.parallel_config.data_parallel_size
     needed = cdiv(tokens * 2 * config.model_config.get_hidden_size(), MEGABYTE)
-    return max(needed, _SMALLEST_BUFFER_MB)
+    return max(needed, SMALLEST_BUFFER_MB)

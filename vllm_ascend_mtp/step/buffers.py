@@ -52,7 +52,7 @@ class Uploader:
     """Sends one graph size's inputs in one copy, and only when they differ from the last ones."""
 
     def __init__(self, context: StepContext, size: int) -> None:
-        self._sampling = context.sampler.sampling_states
+        self._sampling = context.sampler and context.sampler.sampling_states
         names = [field.name for field in fields(RowInputs)]
         self._host = torch.zeros(len(names), round_up(8 * size, _ALIGNMENT), dtype=torch.int8)
         self._device = torch.zeros_like(self._host, device=context.device)
@@ -77,7 +77,7 @@ class Uploader:
             "samples": batch.samples,
             "advance": batch.leading + batch.query_lens * ~batch.samples,
         }
-        for name in ("temperature", "top_k", "top_p", "min_p", "seeds"):
+        for name in ("temperature", "top_k", "top_p", "min_p", "seeds") if self._sampling else ():
             values[name] = getattr(self._sampling, name).np.take(batch.indices)
         self._bytes.fill(0)
         for name, value in values.items():

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from vllm_ascend_mtp.compat.sampler import StepSampler
+from vllm_ascend_mtp.step.link import StageLink
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class StepContext:
     model_state: ModelState
     states: RequestState
     sampler: StepSampler
+    """None, like the next two, on a pipeline's stages before the last."""
     grammars: StructuredOutputsWorker
     prompt_logprobs: PromptLogprobsWorker
+    link: StageLink | None
 
     @property
     def width(self) -> int:

@@ -34,7 +34,8 @@ def has_images(context: StepContext, batch: Batch, scheduled: SchedulerOutput) -
 
 
 def scores_prompts(context: StepContext, batch: Batch) -> bool:
-    scorer = context.prompt_logprobs
+    if (scorer := context.prompt_logprobs) is None:
+        return False
     asks = scorer.uses_prompt_logprobs[batch.indices]
     if scorer.token_id_scores:
         asks |= np.isin(batch.req_ids, list(scorer.token_id_scores))

@@ -56,6 +56,8 @@ class Stages:
         self._lengths = lengths
         self._is_drafter_eager = False
         self._synthetic = None
+        if context.sampler is None:
+            return
         reports_processed = context.sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
         self._draw = Draw(context.states.vocab_size, context.device, in_place=reports_processed)
         if (speculation := context.config.speculative_config) is not None:
@@ -66,6 +68,8 @@ class Stages:
                 self._synthetic = SyntheticAcceptance(rates, context.device)
 
     def after_target(self, sampling: Sampling) -> list[Program]:
+        if self._context.sampler is None:
+            return []
         if self._context.width == 1:
             return [(sampling,)]
         if self._lengths.waits_before_drafting or self._is_drafter_eager:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ class Target:
     def run(self, rows: StepBuffers, lengths: HostLengths | None) -> None:
         """Device work only, so that it can be captured."""
         plan = self._prepare(rows, lengths)
-        self._gather(rows, self._forward(self._context.model, plan, rows.input_ids, rows.positions))
+        if (hidden := self._pass(plan, rows.input_ids, rows.positions)) is not None:
+            self._gather(rows, hidden)
 
     def run_in_halves(self, rows: StepBuffers, lengths: HostLengths | None) -> None:
         model, plan = self._context.model, self._prepare(rows, lengths)
@@ -69,9 +71,9 @@ class Target:
         if work.images is not None:
             in_order = InOrder(context, packed, len(rows.positions))
             embeddings["inputs_embeds"] = in_order.embed(input_ids, work.images)
-        hidden = self._forward(
-            context.model, plan, input_ids, positions, work.across_dp, **embeddings
-        )
+        hidden = self._pass(plan, input_ids, positions, work.across_dp, **embeddings)
+        if hidden is None:
+            return
         self._gather(rows, hidden[:in_rows])
 
         nans = torch.zeros_like(rows.nans)
@@ -84,6 +86,13 @@ class Target:
                 work.prompt_logprobs = in_order.logprobs(head, hidden)
         next_ids = torch.cat([rows.input_ids.flatten(), next_ids])
         drafter.fill_cache(plan, next_ids, positions, hidden, work.across_dp)
+
+    def _pass(self, plan: AttentionPlan | None, *args: Any, **inputs: Any) -> torch.Tensor | None:
+        """None on a pipeline's stages before the last, which send their states on."""
+        model, link = self._context.model, self._context.link
+        if link is None:
+            return self._forward(model, plan, *args, **inputs)
+        return link.relay(partial(self._forward, model, plan, *args, **inputs), plan)
 
     def _prepare(self, rows: StepBuffers, lengths: HostLengths | None) -> AttentionPlan | None:
         states, inputs, in_query = self._context.states, rows.inputs, rows.in_query

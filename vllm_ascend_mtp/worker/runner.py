@@ -30,6 +30,7 @@ from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.drafters.medusa import HeadSpeculator
 from vllm_ascend_mtp.step.forward import PagedCache
+from vllm_ascend_mtp.step.link import StageLink
 from vllm_ascend_mtp.step.output import start_copy
 from vllm_ascend_mtp.step.pipeline import Pipeline, Step
 from vllm_ascend_mtp.step.sampling import GREEDY
@@ -77,6 +78,7 @@ class AscendRunner(GPUModelRunner):
             self.sampler,
             self.structured_outputs_worker,
             self.prompt_logprobs_worker,
+            StageLink(self.model) if self.use_pp else None,
         )
         self.pipeline = Pipeline(self._context, cache=None)
 
@@ -156,8 +158,7 @@ class AscendRunner(GPUModelRunner):
                 copy_stream=self.output_copy_stream,
                 take_kv_transfer_results=self.kv_connector.transfer_results_taker(),
             )
-            if self.speculator is not None:
-                self._hand_over_drafts(step, scheduled.num_spec_tokens_to_schedule)
+            self._hand_over(step, scheduled.num_spec_tokens_to_schedule)
             output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
         # Not by the mask, as none comes if the wait shows that the grammar's request has ended.
         self.ledger.close_step(step, waited_for_grammar=step.batch.has_structured_output_reqs)
@@ -192,8 +193,10 @@ class AscendRunner(GPUModelRunner):
         self.eplb.prepare_forward(self.model_config, tokens)
         self.pipeline.run_target(step)
 
-    def _hand_over_drafts(self, step: Step, count: int) -> None:
-        """The scheduler needs only their number, unless a grammar has to see them."""
+    def _hand_over(self, step: Step, count: int) -> None:
+        """The scheduler needs only the drafts' number, unless a grammar has to see them."""
+        if self.speculator is None:
+            return
         drafts = self.req_states.draft_tokens[:, :count]
         if step.batch.has_structured_output_reqs:
             drafts = drafts.index_select(0, self.pipeline.live_rows(step).inputs.indices)

@@ -36,6 +36,7 @@ from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.runner import AscendRunner
+from vllm_ascend_mtp.worker.stage import LeftToTheStep, StageRunner
 from vllm_ascend_mtp.worker.warmup import warm_up
 
 logger = init_logger("vllm.ascend_mtp")
@@ -169,7 +170,10 @@ class AscendWorker(Worker):
 
     @override
     def _make_model_runner(self) -> AscendRunner:
-        return AscendRunner(self.vllm_config, self.device)
+        if self.parallel_config.pipeline_parallel_size == 1:
+            return AscendRunner(self.vllm_config, self.device)
+        self._pp_transport = LeftToTheStep()
+        return StageRunner(self.vllm_config, self.device)
 
     @override
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:

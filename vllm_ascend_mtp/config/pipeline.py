@@ -1,0 +1,77 @@
+"""Where `--pipeline-parallel-size` is accepted: on a prefill server, whose steps need no graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.config.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def configure_pipeline(config: VllmConfig) -> None:
+    from vllm import envs
+    from vllm.config import CUDAGraphMode
+
+    model, parallel = config.model_config, config.parallel_config
+    if model is None or parallel.pipeline_parallel_size == 1:
+        return
+    if getattr(config.kv_transfer_config, "kv_role", None) != "kv_producer":
+        refuse(
+            "pipeline parallelism would cut the decode step's graphs between ranks, so only a "
+            "prefill server (kv_producer) supports it",
+            "Use tensor, expert or data parallelism in place of --pipeline-parallel-size",
+        )
+    settings, spec = Settings.of(config), config.speculative_config
+    halves = settings.micro_batch_tokens or settings.micro_batch_prefill_tokens
+    for in_use, obstacle, setting in (
+        (
+            config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE),
+            "graphs",
+            "cudagraph_mode from --compilation-config",
+        ),
+        (settings.torchair_graph_config.enabled, "graphs", "torchair_graph_config"),
+        (parallel.use_ubatching or halves, "micro-batches", "--enable-dbo"),
+        (
+            settings.finegrained_tp_config.by_part,
+            "weights sharded across DP ranks",
+            "finegrained_tp_config",
+        ),
+        (
+            spec and (spec.custom_method or spec.method) != "mtp",
+            "Medusa heads",
+            "--speculative-config, since they fill no cache",
+        ),
+        (model.is_multimodal_model, "a model that takes images", "--pipeline-parallel-size"),
+        (
+            # vLLM's handler returns a step's tokens at the pace of that scheduler alone.
+            not config.scheduler_config.async_scheduling,
+            "synchronous scheduling",
+            "--no-async-scheduling",
+        ),
+        (envs.VLLM_PP_TRANSPORT == "copy_engine", "CUDA's copy engines", "VLLM_PP_TRANSPORT"),
+    ):
+        if in_use:
+            refuse(f"pipeline parallelism is not supported with {obstacle}", f"Remove {setting}")
+    _check_partition(model.get_total_num_hidden_layers(), parallel.pipeline_parallel_size)
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def _check_partition(layers: int, stages: int) -> None:
+    """vLLM would first read the partition in the workers, and accepts a stage without layers."""
+    from vllm.distributed.utils import get_pp_indices
+    from vllm.logger import suppress_logging
+
+    remedy = (
+        f"Give each of the {stages} stages at least one of the {layers} layers in "
+        "VLLM_PP_LAYER_PARTITION, or use fewer stages"
+    )
+    try:
+        with suppress_logging():
+            spans = [get_pp_indices(layers, stage, stages) for stage in range(stages)]
+    except ValueError as error:
+        refuse(f"VLLM_PP_LAYER_PARTITION does not fit ({error})", remedy)
+    if any(first == end for first, end in spans):
+        refuse("a stage of the pipeline would have no layer", remedy)
