@@ -81,7 +81,7 @@ class AscendMoERunner(MoERunner):
         )
         self._experts = Experts(up, down)
 
-    def warm_up_dispatch(self, max_tokens: int) -> None:
+    def warm_up(self, max_tokens: int) -> None:
         """Send the largest batch that takes the fused route, which no other warm-up need hit."""
         if count := min(max_tokens, self._most_dispatched):
             config, experts = self.moe_config, self.routed_experts

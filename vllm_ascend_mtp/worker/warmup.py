@@ -50,7 +50,7 @@ def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
     warm_up_logits(pipeline)
     for layer in context.model.modules():
         if isinstance(layer, AscendMoERunner):
-            layer.warm_up_dispatch(tokens)
+            layer.warm_up(tokens)
             break
     get_pcp_group().all_gather(_hidden_states(pipeline, tokens), dim=0)
     if (dcp := get_dcp_group()).world_size > 1:
