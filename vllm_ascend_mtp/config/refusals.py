@@ -125,11 +125,6 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
     ):
         yield in_use, feature, f"Remove {flag}"
-    yield (
-        parallel.pipeline_parallel_size > 1,
-        "pipeline parallelism, which would cut the decode step's graphs between ranks,",
-        "Use tensor, expert or data parallelism in place of --pipeline-parallel-size",
-    )
 
 
 def _check_model(model: ModelConfig) -> None:
@@ -194,8 +189,6 @@ def _check_speculation(config: VllmConfig) -> None:
         )
     if method == "mtp":
         _check_mtp_layer(spec.draft_model_config)
-    elif config.parallel_config.prefill_context_parallel_size > 1:
-        refuse("Medusa heads are not supported under PCP", "Remove --prefill-context-parallel-size")
     dcp = config.parallel_config.decode_context_parallel_size
     for key, in_use in {
         "draft_sample_method": spec.draft_sample_method != "greedy",
@@ -250,8 +243,6 @@ def _tensor_names(model: ModelConfig) -> list[str]:
 
 def _check_layout(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
-    if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
-        refuse("PCP needs a model with MLA", "Remove --prefill-context-parallel-size")
     interleave, block_size = parallel.cp_kv_cache_interleave_size, config.cache_config.block_size
     if parallel.decode_context_parallel_size > 1 and block_size % interleave:
         refuse(
