@@ -10,7 +10,6 @@ from vllm_ascend_mtp.attention.context import plan_chunks
 from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.graphs.acl import HostLengths
-from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.packed import Share
 
 MILLION = 1 << 20
@@ -84,13 +83,11 @@ def test_context_chunks_cover_each_context_once_within_the_workspace(seed):
     rng, shards, block_size, longest, _ = layout(seed)
     contexts = np.array([0, 1, longest, *(rng.randint(0, longest) for _ in range(3))])
     rng.shuffle(contexts)
-    # Under PCP a rank gathers further than its own context.
-    reach = shards[0].count(np.minimum(contexts + rng.choice([0, 300]), longest))
     queries = np.array([rng.randint(1, 9) for _ in contexts])
     workspace = block_size * len(shards) * rng.randint(1, 3) * (1 + longest // 5000)
     seen = [[] for _ in contexts]
     request_of_query = np.repeat(np.arange(len(contexts)), queries)
-    for chunk in plan_chunks(contexts, reach, queries, shards[-1], block_size, workspace):
+    for chunk in plan_chunks(contexts, queries, shards[-1], block_size, workspace):
         assert not (chunk.offsets % block_size).any()
         pieces = list(zip(chunk.offsets, chunk.counts, strict=True))
         gathered = np.concatenate(
@@ -99,7 +96,7 @@ def test_context_chunks_cover_each_context_once_within_the_workspace(seed):
         assert len(gathered) <= workspace
         keys = gathered if chunk.keep is None else gathered[chunk.keep]
         for asking, part in zip(
-            np.split(chunk.queries, chunk.query_ends)[:-1],
+            np.split(np.r_[chunk.queries], chunk.query_ends)[:-1],
             np.split(keys, chunk.key_ends)[:-1],
             strict=True,
         ):
@@ -113,7 +110,7 @@ def test_context_chunks_cover_each_context_once_within_the_workspace(seed):
 def test_pcp_ranks_do_nearly_equal_attention_work_on_a_long_prompt(seed):
     ranks = [2, 4, 8, 16][seed % 4]
     length = random.Random(seed).randint(100 * ranks**2, MILLION)
-    shares = [Share.of(Batch.blank(1, length), rank, ranks) for rank in range(ranks)]
+    shares = [Share.of(np.array([length]), rank, ranks) for rank in range(ranks)]
     work = [int((share.tokens()[1] + 1).sum()) for share in shares]
     assert sum(work) == length * (length + 1) // 2
     assert max(work) <= 1.05 * min(work)

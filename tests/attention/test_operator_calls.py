@@ -77,7 +77,7 @@ def test_heads_of_256_go_in_one_call_for_all_requests(monkeypatch):
         (key, value),
         None,
         lambda key, value: Keys(key[..., :192], value, key[..., 192:]),
-        PrefillMetadata(slice(0, 12), [5, 6, 12], []),
+        PrefillMetadata([5, 6, 12], [5, 6, 12], []),
         0.1,
     )
     assert layouts == ["TND"]
@@ -85,13 +85,13 @@ def test_heads_of_256_go_in_one_call_for_all_requests(monkeypatch):
 
 
 def test_a_step_may_hold_more_tokens_than_a_gqa_cache_has_slots(monkeypatch):
-    monkeypatch.setattr(gqa, "context_workspace", lambda config: 16)
+    monkeypatch.setattr(gqa.Budget, "of", lambda config: None)
     layer = gqa.GqaAttention(2, 128, 0.1, 2, None, None, "auto", None, "decoder", None)
     query, key, value = (rand(40, 2, 128) for _ in range(3))
     cache = torch.zeros(2, 1, 16, 256, dtype=BF16, device="npu").transpose(0, 1)
     slots = torch.full((40,), -1)
     slots[2::3] = torch.arange(13)
-    plan = AttentionPlan(slots.to("npu"), prefill=PrefillMetadata(slice(0, 40), [40], []))
+    plan = AttentionPlan(slots.to("npu"), prefill=PrefillMetadata([40], [40], []))
     out = layer.forward(None, query, key, value, cache, plan, torch.empty_like(query))
     check_causal(out, query, key, value, [40])
     for part, rows in zip(cache.cpu()[0], (key, value), strict=True):

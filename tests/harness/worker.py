@@ -23,6 +23,9 @@ class ObservedWorker(AscendWorker):
             getattr(faults, fault)()
         # So that a trial's prompts are some in the graphs and some not.
         self.vllm_config.additional_config.setdefault("graph_prefill_tokens", 24)
+        # Of the others some are absorbed, and the rest read their context in several chunks.
+        self.vllm_config.additional_config.setdefault("absorbed_prefill_tokens", 40)
+        self.vllm_config.additional_config.setdefault("prefill_workspace_mib", 3)
         super().init_device()
 
     def compile_or_warm_up_model(self):

@@ -1,8 +1,7 @@
-"""Adds long runs of prompt tokens, whose lengths the host knows, to the plan of a step's rows."""
+"""Plans dense attention for runs of prompt tokens, whose lengths the host knows."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +11,13 @@ from vllm.distributed import get_dcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_mtp.attention import context
-from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, PrefillMetadata
+from vllm_ascend_mtp.attention.budget import ABSORBED_WIDTH, Budget
+from vllm_ascend_mtp.attention.fused import causal_mask
+from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, Padding, PagedMetadata
 from vllm_ascend_mtp.attention.shard import Shard
-from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.config.caches import has_int8_latents
+from vllm_ascend_mtp.graphs.acl import HostLengths
 
 
 def cache_shard(config: VllmConfig) -> Shard:
@@ -26,9 +27,7 @@ def cache_shard(config: VllmConfig) -> Shard:
 
 
 def context_workspace(config: VllmConfig) -> int:
-    """How many tokens of cached context a prefill expands at a time, whatever its length."""
-    unit = config.cache_config.block_size * config.parallel_config.decode_context_parallel_size
-    return -(-config.scheduler_config.max_num_batched_tokens // unit) * unit
+    return Budget.of(config).context_tokens
 
 
 class Spans(NamedTuple):
@@ -39,29 +38,46 @@ class Spans(NamedTuple):
     block_table: np.ndarray
 
 
-def add_spans(
-    plan: AttentionPlan, spans: Spans, visibility: Visibility, config: VllmConfig
-) -> None:
-    device, query_ends = plan.slot_mapping.device, np.cumsum(spans.query_lens)
-    if plan.sparse is not None:
-        planner = SparsePlanner(config, visibility.shard)
-        plan.sparse_prefill = planner.plan(plan.sparse.num_tokens, spans, device)
-        return
-    assert plan.paged is not None
+def plan_absorbed(slots: torch.Tensor, spans: Spans, visibility: Visibility) -> AttentionPlan:
+    """The spans as rows of the widest kind, with exact lengths.
+
+    Padding leads, so that no row reads past its span. On a shard it trails, because there a row's
+    own keys come apart from the cache, and must begin with its first query's.
+    """
+    shard, counts, device = visibility.shard, spans.query_lens, slots.device
+    rows = -(-counts // ABSORBED_WIDTH)
+    padded = rows * ABSORBED_WIDTH
+    lead = (padded - counts) * (shard.size == 1)
+    offsets = context.ranges(-lead, padded)
+    starts = spans.starts.repeat(rows) + offsets[::ABSORBED_WIDTH]
+    lengths, sees_nothing = starts + ABSORBED_WIDTH, None
+    if shard.size > 1:
+        lengths = shard.count(starts)
+        sees_nothing = async_tensor_h2d(lengths == 0, device=device)[:, None]
+    table = async_tensor_h2d(spans.block_table.repeat(rows, axis=0), device=device)
+    told = HostLengths(lengths.tolist())
+    paged = PagedMetadata(ABSORBED_WIDTH, table, told, None, sees_nothing, causal_mask(device))
+    plan = AttentionPlan(slots, paged)
+    if (padded > counts).any():
+        firsts = np.cumsum(counts) - counts
+        sources = firsts.repeat(padded) + offsets.clip(0, counts.repeat(padded) - 1)
+        places = context.ranges(np.cumsum(padded) - padded + lead, counts)
+        plan.padding = Padding(*(async_tensor_h2d(at, device=device) for at in (sources, places)))
+    return plan
+
+
+def plan_context(
+    prompts: Spans, visibility: Visibility, config: VllmConfig, device: torch.device
+) -> list[ContextChunk]:
+    """Each prompt's queries attend to all that lies before its start."""
     chunks = context.plan_chunks(
-        spans.starts,
-        replace(visibility.shard, rank=0).count(spans.gathered),
-        spans.query_lens,
+        prompts.starts,
+        prompts.query_lens,
         visibility.shard,
         visibility.block_size,
-        context_workspace(config),
+        Budget.of(config).context_tokens,
     )
-    first = plan.paged.num_tokens
-    plan.prefill = PrefillMetadata(
-        slice(first, first + int(query_ends[-1])),
-        query_ends.tolist(),
-        [_upload(chunk, spans.block_table, device, config) for chunk in chunks],
-    )
+    return [_upload(chunk, prompts.block_table, device, config) for chunk in chunks]
 
 
 def _upload(
@@ -83,7 +99,7 @@ def _upload(
         counts=upload(chunk.counts, torch.int32),
         size=int(chunk.counts.sum()),
         keep=None if chunk.keep is None else upload(chunk.keep),
-        queries=upload(chunk.queries),
+        queries=chunk.queries,
         query_ends=chunk.query_ends,
         key_ends=chunk.key_ends,
         **by_blocks,

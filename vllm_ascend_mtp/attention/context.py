@@ -18,50 +18,45 @@ class Chunk:
     offsets: np.ndarray
     counts: np.ndarray
     keep: np.ndarray | None
-    queries: np.ndarray
+    queries: slice
     query_ends: list[int]
     key_ends: list[int]
 
 
 def plan_chunks(
-    contexts: np.ndarray,
-    gathered: np.ndarray,
-    query_counts: np.ndarray,
-    shard: Shard,
-    block_size: int,
-    workspace: int,
+    contexts: np.ndarray, query_counts: np.ndarray, shard: Shard, block_size: int, workspace: int
 ) -> Iterator[Chunk]:
-    """Request `i` attends to its first `contexts[i]` positions, in `gathered[i]` entries a rank."""
+    """Request `i` attends to its first `contexts[i]` positions."""
     first_query = np.cumsum(query_counts) - query_counts
-    for pieces in _pack(gathered, block_size, workspace // shard.size):
+    # By rank and request. All ranks read as many entries as the first, which holds the most.
+    held = np.stack([replace(shard, rank=rank).count(contexts) for rank in range(shard.size)])
+    for pieces in _pack(held[0], block_size, workspace // shard.size):
         requests, offsets, counts = np.array(pieces).T
-        # By rank and piece, how many of the entries read lie inside the context.
-        held = np.stack(
-            [replace(shard, rank=rank).count(contexts[requests]) for rank in range(shard.size)]
-        )
-        useful = (held - offsets).clip(0, counts)
+        useful = (held[:, requests] - offsets).clip(0, counts)
         keep = None
-        if shard.size > 1 or (useful < counts).any():
+        if shard.size > 1:
             gathered_at = np.arange(shard.size)[:, None] * counts.sum() + np.cumsum(counts) - counts
             keep = ranges(gathered_at.T.ravel(), useful.T.ravel())
-        keys = useful.sum(axis=0)
-        attending = requests[keys > 0]
-        yield Chunk(
-            requests,
-            offsets,
-            counts,
-            keep,
-            ranges(first_query[attending], query_counts[attending]),
-            np.cumsum(query_counts[attending]).tolist(),
-            np.cumsum(keys[keys > 0]).tolist(),
+        first, query_ends = (
+            int(first_query[requests[0]]),
+            np.cumsum(query_counts[requests]).tolist(),
         )
+        key_ends = np.cumsum(useful.sum(axis=0)).tolist()
+        queries = slice(first, first + query_ends[-1])
+        yield Chunk(requests, offsets, counts, keep, queries, query_ends, key_ends)
 
 
-def _pack(gathered: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Room is spent in whole blocks, because a gather can only start at a block's first entry."""
+def _pack(held: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[int, int, int]]]:
+    """Room is spent in whole blocks, because a gather can only start at a block's first entry.
+
+    A request without context ends a chunk, so that each chunk's queries lie together.
+    """
     pieces: list[tuple[int, int, int]] = []
     free = room
-    for request, entries in enumerate(gathered.tolist()):
+    for request, entries in enumerate(held.tolist()):
+        if pieces and not entries:
+            yield pieces
+            pieces, free = [], room
         offset = 0
         while offset < entries:
             count = min(entries - offset, free)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,16 +12,17 @@ import torch.nn.functional as F
 import torch_npu
 from typing_extensions import override
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pcp_group
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ascend_mtp.attention.backend import AscendBackend
-from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.attention.fused import Keys, Queries, join
+from vllm_ascend_mtp.attention.budget import Budget
+from vllm_ascend_mtp.attention.fused import Keys, Queries
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan
-from vllm_ascend_mtp.attention.prefill import attend_prefill, gather, reserve_workspace
+from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, gather, reserve_workspace
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.config.refusals import refuse_model
 
@@ -76,7 +78,7 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
-        self._context_workspace = context_workspace(get_current_vllm_config())
+        self._budget = Budget.of(get_current_vllm_config())
 
     @override
     def forward(
@@ -93,13 +95,45 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
     ) -> torch.Tensor:
         query, key, value = (_pad_heads(part) for part in (query, key, value))
         if (plan := attn_metadata) is None:
-            reserve_workspace(query, self._context_workspace, 2 * GQA_HEAD_SIZE)
+            reserve_workspace(query, GQA_HEAD_SIZE, self._budget)
             return output.zero_()
+        out = plan.attend_by_parts(partial(self._begin, kv_cache), query, key, value)
+        return output.copy_(out[..., : output.shape[-1]])
 
+    def remember(
+        self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, plan: AttentionPlan
+    ) -> None:
+        """Only writes the cache."""
+        for tokens, part in plan.parts:
+            self._write(kv_cache, part, _pad_heads(key[tokens]), _pad_heads(value[tokens]))
+
+    def _begin(
+        self,
+        kv_cache: torch.Tensor,
+        plan: AttentionPlan,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+    ) -> Callable[[], torch.Tensor]:
+        own, queries = self._write(kv_cache, plan, key, value), Queries(query)
+        if plan.prefill is not None:
+            read = partial(gather, self._cache)
+            return partial(attend_prefill, queries, own, read, Keys, plan.prefill, self.scale)
+        assert plan.paged is not None
+        cache = Keys(*self._cache)
+        return partial(attend_paged, queries, cache, Keys(*own), plan.paged, self.scale)
+
+    def _write(
+        self, kv_cache: torch.Tensor, plan: AttentionPlan, key: torch.Tensor, value: torch.Tensor
+    ) -> Entries:
+        """Returns the entries, which under PCP are those of all ranks."""
         # torchair would copy the cache to write through a view that was taken inside its graph.
         if not torch.compiler.is_compiling():
-            self._cache = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+            keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+            self._cache = keys, values
         keys, values = self._cache
+        if plan.split:
+            key, value = (get_pcp_group().all_gather(part, dim=0) for part in (key, value))
         # The operator refuses more tokens than the cache has slots, even if it would skip them.
         written, most = len(plan.slot_mapping), keys.shape[0] * keys.shape[1]
         for start in range(0, written, most):
@@ -107,23 +141,7 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
             torch_npu.npu_scatter_pa_kv_cache(
                 key[run], value[run], keys, values, plan.slot_mapping[run], cache_mode="Norm"
             )
-        queries, outputs = Queries(query), []
-        if plan.paged is not None:
-            outputs.append(
-                attend_paged(queries, Keys(keys, values), Keys(key, value), plan.paged, self.scale)
-            )
-        if plan.prefill is not None:
-            outputs.append(
-                attend_prefill(
-                    queries,
-                    (key, value),
-                    partial(gather, (keys, values)),
-                    Keys,
-                    plan.prefill,
-                    self.scale,
-                )
-            )
-        return output.copy_(join(outputs, len(query))[..., : output.shape[-1]])
+        return key, value
 
 
 def _pad_heads(tensor: torch.Tensor) -> torch.Tensor:

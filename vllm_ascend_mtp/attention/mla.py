@@ -13,12 +13,12 @@ from vllm.distributed import get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
-from vllm_ascend_mtp.attention.builder import context_workspace
-from vllm_ascend_mtp.attention.fused import Keys, Queries, each, join, project_heads
+from vllm_ascend_mtp.attention.budget import Budget
+from vllm_ascend_mtp.attention.fused import Keys, Queries, each, project_heads
 from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.latents import latents_for
-from vllm_ascend_mtp.attention.plan import AttentionPlan, PagedMetadata, SparseMetadata
-from vllm_ascend_mtp.attention.prefill import attend_prefill, reserve_workspace
+from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.prolog import Prolog, Quantized, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
 from vllm_ascend_mtp.config.refusals import refuse_model
@@ -57,7 +57,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self.q_lora_rank = q_lora_rank
         config = get_current_vllm_config()
         self.cache = latents_for(config, prefix)
-        self._context_workspace = context_workspace(config)
+        self._budget = Budget.of(config)
         self._may_fuse = Settings.of(config).enable_mlapo
         self.prolog: Prolog | None = None
         self._sparse = None
@@ -108,16 +108,35 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         plan = plans and plans[self.cache.latents.layer_name]
         if plan is None:
             out = self._profile(hidden_states, quantized)
-        elif self.prolog is not None and plan.reads_only_the_cache and llama_4_scaling is None:
-            out = self._attend_fused(self.prolog, hidden_states, quantized, positions, plan)
         else:
-            out = self._attend(hidden_states, quantized, positions, llama_4_scaling, plan)
+            if plan.packed and self.prolog is not None and self.takes_int8:
+                quantized = quantized or torch_npu.npu_dynamic_quant(hidden_states)
+            inputs = hidden_states, quantized, positions, llama_4_scaling
+            out = plan.attend_by_parts(self._begin, *inputs)
         return out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
+
+    def remember(
+        self, positions: torch.Tensor, hidden_states: torch.Tensor, plan: AttentionPlan
+    ) -> None:
+        """Only writes the caches."""
+        parts = self.parts
+        if self.prolog is not None:
+            compressed = self.prolog.entry_down(*self.prolog.entry_down.prepare(hidden_states))
+        elif self.q_lora_rank is None:
+            compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
+        else:
+            compressed = parts.fused_qkv_a_proj(hidden_states)[0][
+                :, self.q_lora_rank :
+            ].contiguous()
+        for tokens, part in plan.parts:
+            _, cos_sin = self._write(compressed[tokens], positions[tokens], part)
+            if self._sparse is not None and not self.skip_topk:
+                self._sparse.remember(hidden_states[tokens], cos_sin, part)
 
     def _profile(self, hidden_states: torch.Tensor, quantized: Quantized | None) -> torch.Tensor:
         query = self._project(hidden_states, quantized)[0]
         if self._sparse is None:
-            reserve_workspace(query, self._context_workspace, query.shape[-1] + self.value_width)
+            reserve_workspace(query, self.value_width, self._budget)
         else:
             self._sparse.reserve_workspace(query)
         return query.new_zeros(len(query), self.num_heads, self.value_width)
@@ -142,72 +161,70 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             query, compressed = parts.q_b_proj(latent.values)[0], both[:, self.q_lora_rank :]
         return query.unflatten(1, (self.num_heads, -1)), compressed.contiguous(), latent
 
-    def _attend_fused(
+    def _begin(
+        self,
+        plan: AttentionPlan,
+        hidden_states: torch.Tensor,
+        quantized: Quantized | None,
+        positions: torch.Tensor,
+        query_scaling: torch.Tensor | None,
+    ) -> Callable[[], torch.Tensor]:
+        if self.prolog is not None and plan.reads_only_the_cache and query_scaling is None:
+            queries = self._fuse(self.prolog, hidden_states, quantized, positions, plan)
+            return lambda: self._attend_absorbed(queries, None, plan)
+        query, compressed, latent = self._project(hidden_states, quantized)
+        if query_scaling is not None:
+            query = (query * query_scaling).to(query.dtype)
+        own, cos_sin = self._write(compressed, positions, plan)
+        query_rope = torch_npu.npu_interleave_rope(
+            query[:, :, None, self.nope_width :].contiguous(), *cos_sin
+        )
+        queries = Queries(query[..., : self.nope_width], query_rope.squeeze(2))
+        if (prefill := plan.prefill) is not None:
+            read = self.cache.context
+            return lambda: attend_prefill(queries, own, read, self._expand, prefill, self.scale)
+        if (sparse := self._sparse) is None or (packed := plan.sparse_prefill) is None:
+            queries = queries._replace(query=project_heads(queries.query, self.key_up))
+            self._selecting(lambda: (queries, latent), hidden_states, positions, cos_sin, plan)
+            return lambda: self._attend_absorbed(queries, own, plan)
+        if not self.skip_topk:
+            sparse.remember(hidden_states, cos_sin, plan)
+
+        def select_and_attend() -> torch.Tensor:
+            if not self.skip_topk:
+                sparse.select_packed(latent, hidden_states, positions, cos_sin, plan)
+            ups = self.key_up, self.value_up
+            return sparse.attend_packed(queries, *ups, self.cache, packed, self.scale)
+
+        return select_and_attend
+
+    def _fuse(
         self,
         prolog: Prolog,
         hidden_states: torch.Tensor,
         quantized: Quantized | None,
         positions: torch.Tensor,
         plan: AttentionPlan,
-    ) -> torch.Tensor:
-        metadata = plan.sparse or plan.paged
-        assert metadata is not None
-        real = slice(0, metadata.num_tokens)
-        cos_sin = [part[real] for part in self._rotation(positions, plan)]
+    ) -> Queries:
+        cos_sin = self._rotation(positions, plan)
 
         def project() -> tuple[Queries, Rows]:
-            given = quantized and (quantized[0][real], quantized[1][real])
-            rows, slots = prolog.query_down.prepare(hidden_states[real], given), plan.slot_mapping
-            return prolog(rows, self.key_up, cos_sin, slots[real], self.cache, self._selects(plan))
+            rows, slots = prolog.query_down.prepare(hidden_states, quantized), plan.slot_mapping
+            return prolog(rows, self.key_up, cos_sin, slots, self.cache, self._selects(plan))
 
-        queries = self._selecting(project, hidden_states[real], positions, cos_sin, plan)
-        return join([self._attend_absorbed(queries, None, metadata)], len(hidden_states))
+        return self._selecting(project, hidden_states, positions, cos_sin, plan)
 
-    def _attend(
-        self,
-        hidden_states: torch.Tensor,
-        quantized: Quantized | None,
-        positions: torch.Tensor,
-        query_scaling: torch.Tensor | None,
-        plan: AttentionPlan,
-    ) -> torch.Tensor:
-        query, compressed, query_latent = self._project(hidden_states, quantized)
-        if query_scaling is not None:
-            query = (query * query_scaling).to(query.dtype)
-        tokens = len(query)
-        cos, sin = self._rotation(positions, plan)
-        mine = slice(0, tokens)
-        if plan.split:
-            # Every rank caches the whole prompt, or its DCP shard of it, before any attends.
+    def _write(
+        self, compressed: torch.Tensor, positions: torch.Tensor, plan: AttentionPlan
+    ) -> tuple[Entries, list[torch.Tensor]]:
+        """Returns the entries, which under PCP are those of all ranks, and this rank's angles."""
+        cos_sin = own = self._rotation(positions, plan)
+        if plan.split:  # Every rank caches the whole prompt, or its DCP shard of it.
             pcp = get_pcp_group()
             compressed = pcp.all_gather(compressed, dim=0)
-            mine = slice(pcp.rank_in_group * tokens, (pcp.rank_in_group + 1) * tokens)
-        written, norm = slice(0, len(plan.slot_mapping)), self.parts.kv_a_layernorm
-        latent, rope = self.cache.write(compressed[written], norm, cos[written], sin[written], plan)
-        own, cos, sin = (latent[mine], rope[mine]), cos[mine], sin[mine]
-        query_rope = torch_npu.npu_interleave_rope(
-            query[:, :, None, self.nope_width :].contiguous(), cos, sin
-        )
-        queries = Queries(query[..., : self.nope_width].contiguous(), query_rope.squeeze(2))
-        self._selecting(lambda: (queries, query_latent), hidden_states, positions, [cos, sin], plan)
-
-        outputs = []
-        if (metadata := plan.sparse or plan.paged) is not None:
-            some = each(queries, lambda part: part[: metadata.num_tokens])
-            absorbed = some._replace(query=project_heads(some.query, self.key_up))
-            outputs.append(self._attend_absorbed(absorbed, Keys(own[0], own[0], own[1]), metadata))
-        if plan.prefill is not None:
-            outputs.append(
-                attend_prefill(
-                    queries, own, self.cache.context, self._expand, plan.prefill, self.scale
-                )
-            )
-        if self._sparse is not None and (packed := plan.sparse_prefill) is not None:
-            ups = self.key_up, self.value_up
-            outputs.append(
-                self._sparse.attend_packed(queries, *ups, self.cache, packed, self.scale)
-            )
-        return join(outputs, tokens)
+            own = [part.chunk(pcp.world_size)[pcp.rank_in_group] for part in cos_sin]
+        cos, sin = cos_sin
+        return self.cache.write(compressed, self.parts.kv_a_layernorm, cos, sin, plan), own
 
     def _selects(self, plan: AttentionPlan) -> bool:
         return plan.sparse is not None and not (self.skip_topk or plan.sparse.keeps_selection)
@@ -236,14 +253,21 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         return plan.once(rope, look_up)
 
     def _attend_absorbed(
-        self, queries: Queries, own: Keys | None, metadata: PagedMetadata | SparseMetadata
+        self, queries: Queries, own: Entries | None, plan: AttentionPlan
     ) -> torch.Tensor:
-        if isinstance(metadata, PagedMetadata):
-            out = self.cache.attend(queries, own, metadata, self.scale)
-        else:
-            assert self._sparse is not None
-            out = self._sparse.attend(queries, self.cache, metadata, self.scale)
-        return project_heads(out, self.value_up)
+        if self._sparse is not None:
+            assert plan.sparse is not None
+            out = self._sparse.attend(queries, self.cache, plan.sparse, self.scale)
+            return project_heads(out, self.value_up)
+        paged, padding, keys = plan.paged, plan.padding, None
+        assert paged is not None
+        if padding is not None:
+            queries = each(queries, padding.add)
+        if own is not None and paged.needs_own_keys:
+            latent, rope = own if padding is None else map(padding.add, own)
+            keys = Keys(latent, latent, rope)
+        out = project_heads(self.cache.attend(queries, keys, paged, self.scale), self.value_up)
+        return out if padding is None else padding.remove(out)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:
         products = (latent.squeeze(1)[None] @ weights.mT for weights in self._expansions)

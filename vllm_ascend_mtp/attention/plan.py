@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from vllm_ascend_mtp.attention.fused import join
 from vllm_ascend_mtp.attention.token_split import TokenSplit
 from vllm_ascend_mtp.graphs.acl import HostLengths
 
@@ -30,16 +33,12 @@ class PagedMetadata:
     """In place of `mask`, for an int8 cache."""
 
     @property
-    def num_tokens(self) -> int:
-        return len(self.block_table) * self.width
-
-    @property
     def needs_own_keys(self) -> bool:
         """Without a mask, a shard supplies only what came before the step."""
         return self.mask is None and self.sees_nothing is not None
 
     def to_rows(self, tokens: torch.Tensor) -> torch.Tensor:
-        return tokens[: self.num_tokens].contiguous().unflatten(0, (-1, self.width))
+        return tokens.contiguous().unflatten(0, (-1, self.width))
 
 
 @dataclass
@@ -52,7 +51,7 @@ class ContextChunk:
     size: int
     keep: torch.Tensor | None
     """Under DCP, which of the entries gathered from all ranks are context, request by request."""
-    queries: torch.Tensor
+    queries: slice
     query_ends: list[int]
     key_ends: list[int]
     blocks: torch.Tensor | None = None
@@ -64,9 +63,25 @@ class ContextChunk:
 class PrefillMetadata:
     """Packed prompt tokens, whose lengths the host knows."""
 
-    tokens: slice
     query_ends: list[int]
+    key_ends: list[int]
+    """Of the step's own keys. Under PCP a piece also has those of the pieces before it."""
     context: list[ContextChunk]
+    key_places: torch.Tensor | None = None
+    """Under PCP, where those keys lie among the tokens of all ranks."""
+
+
+class Padding(NamedTuple):
+    """Between packed prompts and the whole rows that they are cut into."""
+
+    sources: torch.Tensor
+    places: torch.Tensor
+
+    def add(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.index_select(0, self.sources)
+
+    def remove(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.index_select(0, self.places)
 
 
 @dataclass
@@ -107,6 +122,8 @@ class SparsePrefill:
 
 @dataclass
 class AttentionPlan:
+    """For tokens that attend in one form: a step's rows, or a part of its packed tokens."""
+
     slot_mapping: torch.Tensor
     paged: PagedMetadata | None = None
     prefill: PrefillMetadata | None = None
@@ -114,7 +131,30 @@ class AttentionPlan:
     sparse_prefill: SparsePrefill | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
+    padding: Padding | None = None
+    packed: tuple[tuple[slice, AttentionPlan], ...] = ()
+    """The parts that follow the rows in an eager pass, each with its tokens."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def parts(self) -> list[tuple[slice, AttentionPlan]]:
+        return [(slice(0, len(self.slot_mapping)), self), *self.packed]
+
+    def attend_by_parts(
+        self, begin: Callable[..., Callable[[], torch.Tensor]], *inputs: Any
+    ) -> torch.Tensor:
+        """`begin` takes a part and its inputs, writes the cache, and returns the call that attends.
+
+        All parts write first, since a prompt may share blocks that another only now fills. The
+        rows begin last, because a sparse layer selects for them as it does so.
+        """
+        if not self.packed:
+            return begin(self, *inputs)()
+        begun = [
+            begin(part, *tree_map_only(torch.Tensor, itemgetter(tokens), inputs))
+            for tokens, part in reversed(self.parts)
+        ]
+        return join([begun.pop()() for _ in self.parts], len(inputs[0]))
 
     def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
         """What the first layer that needs it makes for the rest."""

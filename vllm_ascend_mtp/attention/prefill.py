@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from operator import itemgetter
 
 import torch
 import torch_npu
 from vllm.distributed import get_dcp_group
 
+from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.attention.fused import (
     CAUSAL,
     FULL_MASK,
@@ -23,6 +24,8 @@ from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES
 
 _HEAD_SIZE_BESIDE_ROPE = 128
+# Before and after they are made contiguous. Under PCP a rank has up to a quarter more.
+_OWN_KEY_COPIES = 3
 
 Entries = tuple[torch.Tensor, torch.Tensor]
 """The two things that a layer caches for each token: K and V, or latent and rope."""
@@ -36,40 +39,47 @@ def attend_prefill(
     metadata: PrefillMetadata,
     scale: float,
 ) -> torch.Tensor:
-    """`queries` and `own` cover the whole batch; `expand` turns cache entries into keys."""
-    queries = each(queries, lambda part: part[metadata.tokens].contiguous())
-    keys = expand(own[0][metadata.tokens], own[1][metadata.tokens])
-    out, lse = _attend(queries, keys, metadata.query_ends, metadata.query_ends, scale, CAUSAL)
+    """`own` are the step's entries, of all PCP ranks. `expand` turns entries into keys."""
+    queries = _as_attention_takes(each(queries, itemgetter(slice(metadata.query_ends[-1]))))
+    if (places := metadata.key_places) is not None:
+        own = own[0].index_select(0, places), own[1].index_select(0, places)
+    own = own[0][: metadata.key_ends[-1]], own[1][: metadata.key_ends[-1]]
+    out, lse = _attend(queries, expand(*own), metadata, scale, CAUSAL)
     if not metadata.context:
         return out
-    out = out.float()
+    first, end = metadata.context[0].queries.start, metadata.context[-1].queries.stop
+    total = Partial(out[first:end].float(), lse[first:end])
 
-    def add(chunk: ContextChunk) -> None:
+    def add(total: Partial, chunk: ContextChunk) -> Partial:
         """A function, so that one chunk's tensors are freed before the next one's are made."""
-        entries = _from_all_shards(read(chunk), chunk)  # Another rank's queries may need it.
-        if not chunk.query_ends:
-            return
-        picked = chunk.queries
-        some = each(queries, partial(torch.index_select, dim=0, index=picked))
-        part = _attend(some, expand(*entries), chunk.query_ends, chunk.key_ends, scale, FULL_MASK)
-        merged = merge([Partial(out.index_select(0, picked), lse.index_select(0, picked)), part])
-        out.index_copy_(0, picked, merged.out)
-        lse.index_copy_(0, picked, merged.lse)
+        some = each(queries, itemgetter(chunk.queries))
+        part = _attend(some, expand(*_from_all_shards(read(chunk), chunk)), chunk, scale, FULL_MASK)
+        if len(part.out) == len(total.out):
+            return merge([total, part])
+        rows = slice(chunk.queries.start - first, chunk.queries.stop - first)
+        before = Partial(total.out[rows], total.lse[rows])
+        for kept, merged in zip(before, merge([before, part]), strict=True):
+            kept.copy_(merged)
+        return total
 
     for chunk in metadata.context:
-        add(chunk)
-    return out.to(queries.query.dtype)
+        total = add(total, chunk)
+    out[first:end].copy_(total.out)
+    return out
 
 
-def reserve_workspace(queries: torch.Tensor, context_tokens: int, key_width: int) -> None:
+def reserve_workspace(queries: torch.Tensor, value_width: int, budget: Budget) -> None:
     """Let vLLM's memory profile, which runs no attention, see the most that a prefill holds.
 
-    That is a chunk's keys before and after they are made contiguous, and four fp32 outputs:
-    the running one, the two that are merged, and the result. The operator adds its workspace.
+    That is two copies of the queries, two results and the operator's workspace. Beside them come
+    the step's own keys, or else a chunk's keys and three fp32 results: two parts and their merge.
     """
     tokens, heads, width = queries.shape
-    size = heads * (2 * context_tokens * key_width + 8 * tokens * width)
-    queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())
+    channel = tokens * heads * queries.element_size()
+    own_keys = channel * _OWN_KEY_COPIES * (width + value_width)
+    context = budget.size + channel * 6 * value_width
+    size = channel * 2 * (width + value_width) + max(own_keys, context)
+    queries.new_empty(size + ATTENTION_WORKSPACE_BYTES, dtype=torch.int8)
 
 
 def gather(cache: Entries, chunk: ContextChunk) -> Entries:
@@ -90,27 +100,27 @@ def _from_all_shards(entries: Entries, chunk: ContextChunk) -> Entries:
     return kept[..., : first.shape[-1]], kept[..., first.shape[-1] :]
 
 
+def _as_attention_takes(queries: Queries) -> Queries:
+    """GLM's heads go whole: with their rope they are as wide as their values."""
+    query, rope, _ = queries
+    if rope is not None and query.shape[-1] != _HEAD_SIZE_BESIDE_ROPE:
+        return Queries(torch.cat([query, rope], dim=-1))
+    return each(queries, torch.Tensor.contiguous)
+
+
 def _attend(
-    queries: Queries,
-    keys: Keys,
-    query_ends: list[int],
-    key_ends: list[int],
-    scale: float,
-    mode: int,
+    queries: Queries, keys: Keys, ends: PrefillMetadata | ContextChunk, scale: float, mode: int
 ) -> Partial:
-    rope, key_rope = queries.query_rope, keys.key_rope
-    if rope is not None and key_rope is not None and keys.key.shape[-1] != _HEAD_SIZE_BESIDE_ROPE:
-        # GLM's heads go whole: with their rope they are as wide as their values.
-        queries = Queries(torch.cat([queries.query, rope], dim=-1))
-        keys = Keys(torch.cat([keys.key, key_rope], dim=-1), keys.value)
+    if keys.key_rope is not None and queries.query_rope is None:
+        keys = Keys(torch.cat([keys.key, keys.key_rope], dim=-1), keys.value)
     keys = each(keys, torch.Tensor.contiguous)
     return Partial(
         *torch_npu.npu_fused_infer_attention_score_v2(
             **queries._asdict(),
             **keys._asdict(),
             atten_mask=causal_mask(keys.key.device) if mode == CAUSAL else None,
-            actual_seq_qlen=query_ends,
-            actual_seq_kvlen=key_ends,
+            actual_seq_qlen=ends.query_ends,
+            actual_seq_kvlen=ends.key_ends,
             num_query_heads=queries.query.shape[1],
             num_key_value_heads=keys.key.shape[1],
             softmax_scale=scale,

@@ -84,39 +84,32 @@ class SparseAttention:
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> Queries:
-        """Puts the selections in the plan. The keys need not wait for the layer's own projections.
+        """Puts the rows' selection in the plan. The keys need not wait for the projections.
 
         `project` gives the layer's queries, which are returned, and the latent behind them.
         """
         projections, metadata = self._projections, plan.sparse
         assert projections is not None
         assert metadata is not None
-        rows = slice(0, metadata.num_tokens)
         # Both streams read these, so they are made before the two part.
         plan.places(self._indexer.cache.entries.shape[1])
         angles = self._angles(cos_sin, metadata.num_tokens, plan)
 
         def remember() -> torch.Tensor:
             self.remember(hidden_states, cos_sin, plan)
-            return self._weights(hidden_states[rows])
+            return self._weights(hidden_states)
 
-        def ask() -> tuple[Queries, Rows, torch.Tensor]:
+        def ask() -> tuple[Queries, torch.Tensor]:
             queries, latent = project()
-            return (
-                queries,
-                latent,
-                projections.queries(latent.some(lambda part: part[rows]), angles),
-            )
+            return queries, projections.queries(latent, angles)
 
-        weights, (queries, latent, asked) = side_by_side(remember, ask)
-        best = self._select(IndexQueries(asked, weights), positions[rows], metadata)
+        weights, (queries, asked) = side_by_side(remember, ask)
+        best = self._select(IndexQueries(asked, weights), positions, metadata)
         if self.outlives_its_pass and metadata.owners is None:
             # A later pass could see what this one's causal mode hides.
             ranks = torch.arange(self._top_k, device=best.device)
-            best = best.masked_fill(ranks > positions[rows, None, None], NO_ENTRY)
+            best = best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)
         metadata.selection, metadata.to_copy = best, None
-        if plan.sparse_prefill is not None:
-            self.select_packed(latent, hidden_states, positions, cos_sin, plan)
         return queries
 
     def select_packed(

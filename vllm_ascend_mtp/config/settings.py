@@ -116,6 +116,10 @@ class Settings:
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
     graph_prefill_tokens: int = 256
     """How many prompt tokens the largest graph takes beside a full batch."""
+    absorbed_prefill_tokens: int = 256
+    """The most packed tokens of a prompt that attend to its context without expanding it."""
+    prefill_workspace_mib: int = 1024
+    """For a chunk of cached context, or for the prompts that do not expand theirs."""
     micro_batch_tokens: int = 0
     """From this many tokens on, a decode step runs in halves. `--enable-dbo` sets it."""
     micro_batch_prefill_tokens: int = 0
@@ -127,7 +131,7 @@ class Settings:
             raise ValueError(
                 f'{_FLAG}: "weight_nz_mode" is {self.weight_nz_mode!r}. Use 0, 1 or 2.'
             )
-        for name in ("graph_prefill_tokens", "micro_batch_tokens", "micro_batch_prefill_tokens"):
+        for name in (field.name for field in fields(self) if field.type == "int"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise ValueError(f'{_FLAG}: "{name}" is {count!r}. Use a whole number, 0 or more.')
         if self.lengths not in get_args(Lengths):

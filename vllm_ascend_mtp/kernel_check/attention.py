@@ -132,8 +132,8 @@ def prefill(bench: Bench) -> None:
     seen = torch.ones(ends[-1], ends[-1] + context).tril().bool()
     seen[TOKENS:, :TOKENS] = False
     offsets, counts = bench.put(torch.tensor([[bench.block_size], [context]]).int())
-    second = bench.put(torch.arange(*ends))
-    chunk = ContextChunk(table, offsets, counts, context, None, second, [len(second)], [context])
+    asking = [ends[1] - ends[0]]
+    chunk = ContextChunk(table, offsets, counts, context, None, slice(*ends), asking, [context])
     inputs = (
         each(queries, bench.put),
         stored(each(own, bench.put)),
@@ -143,7 +143,7 @@ def prefill(bench: Bench) -> None:
     for subject, chunks in ("Prefill attention", []), ("Attention to gathered context", [chunk]):
         bench.begin(subject)
         seen[TOKENS:, ends[-1] :] = bool(chunks)
-        out = attend_prefill(*inputs, PrefillMetadata(slice(0, ends[-1]), ends, chunks), _SCALE)
+        out = attend_prefill(*inputs, PrefillMetadata(ends, ends, chunks), _SCALE)
         _expect(bench, out, queries, keys, seen)
 
 

@@ -9,10 +9,12 @@ import torch
 from vllm.distributed import get_pcp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend_mtp.attention.builder import Spans, add_spans
+from vllm_ascend_mtp.attention.budget import Budget
+from vllm_ascend_mtp.attention.builder import Spans, plan_absorbed, plan_context
 from vllm_ascend_mtp.attention.context import ranges
-from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.plan import AttentionPlan, PrefillMetadata
 from vllm_ascend_mtp.attention.shard import NO_SLOT
+from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.forward import PagedCache
@@ -27,22 +29,26 @@ class Share(NamedTuple):
     is_split: np.ndarray
 
     @classmethod
-    def of(cls, batch: Batch, rank: int, ranks: int) -> Share:
+    def of(cls, counts: np.ndarray, rank: int = 0, ranks: int = 1) -> Share:
         """An early and a late part of each prompt, so that all ranks attend equally long.
 
         Every rank takes the whole of a prompt that is too short to give each two parts.
         """
         runs = []
-        for owner in np.flatnonzero(batch.is_packed).tolist():
-            count = int(batch.leading[owner])
+        for owner in np.flatnonzero(counts).tolist():
+            count = int(counts[owner])
             part = -(-count // (2 * ranks))
             if ranks == 1 or (2 * ranks - 1) * part >= count:
                 runs.append((owner, 0, count, False))
                 continue
             for offset in (rank * part, (2 * ranks - 1 - rank) * part):
                 runs.append((owner, offset, min(part, count - offset), True))
-        owners, offsets, counts, is_split = np.array(runs, np.int64).reshape(-1, 4).T
-        return cls(owners, offsets, counts, is_split > 0)
+        owners, offsets, lengths, is_split = np.array(runs, np.int64).reshape(-1, 4).T
+        return cls(owners, offsets, lengths, is_split > 0)
+
+    @property
+    def size(self) -> int:
+        return int(self.counts.sum())
 
     def tokens(self) -> tuple[np.ndarray, np.ndarray]:
         """Each token's request, and how many of the request's tokens in this step precede it."""
@@ -50,15 +56,24 @@ class Share(NamedTuple):
 
 
 class Packed:
-    """They follow the rows' tokens in an eager pass, padded alike on every PCP rank."""
+    """They follow the rows' tokens in an eager pass, padded alike on every PCP rank.
 
-    def __init__(self, batch: Batch, at_least: int = 0) -> None:
-        pcp = get_pcp_group()
-        self.batch = batch
-        self.shares = [Share.of(batch, rank, pcp.world_size) for rank in range(pcp.world_size)]
-        self.own = self.shares[pcp.rank_in_group]
-        self.size = max(at_least, *(int(share.counts.sum()) for share in self.shares))
-        self.is_split = pcp.world_size > 1 and self.size > 0
+    The absorbed prompts come first. Like the rows, they run whole on every rank.
+    """
+
+    def __init__(self, batch: Batch, budget: Budget | None = None, at_least: int = 0) -> None:
+        pcp, counts = get_pcp_group(), batch.leading * batch.is_packed
+        absorbs = budget is not None and budget.absorbs(counts, batch.computed)
+        self.batch, self._rank, ranks = batch, pcp.rank_in_group, pcp.world_size
+        self._absorbed, self._counts = Share.of(counts * absorbs), np.where(absorbs, 0, counts)
+        self._dealt = [Share.of(self._counts, rank, ranks) for rank in range(ranks)]
+        self.shares = [
+            Share(*map(np.concatenate, zip(self._absorbed, dealt, strict=True)))
+            for dealt in self._dealt
+        ]
+        self.own = self.shares[self._rank]
+        self.size = max(at_least, *(share.size for share in self.shares))
+        self.is_split = ranks > 1 and bool(self._counts.any())
 
     def upload(self, context: StepContext) -> tuple[torch.Tensor, ...]:
         """The token ids, the ids that follow them, their positions, and their requests."""
@@ -73,33 +88,69 @@ class Packed:
         return input_ids, next_ids, device[2].int(), device[3, : len(owners)]
 
     def add_to(self, plan: AttentionPlan, context: StepContext, cache: PagedCache) -> None:
-        """Under PCP every rank caches the tokens of all, so the slots cover all."""
-        batch, own, row_slots = self.batch, self.own, plan.slot_mapping[None]
-        if self.is_split:
-            copies = row_slots.new_full((len(self.shares) - 1, len(plan.slot_mapping)), NO_SLOT)
-            row_slots = torch.cat([row_slots, copies])
-        slots = torch.stack([self._slots(rank, cache) for rank in range(len(self.shares))])
-        if len(own.owners):
-            starts = batch.computed[own.owners] + own.offsets
-            prompt_ends = (batch.computed + batch.leading)[own.owners]
-            # Under DCP all ranks must gather the same context, though PCP's need different ones.
-            gathered = np.where(
-                own.is_split & (cache.visibility.shard.size > 1), prompt_ends, starts
-            )
-            tables = cache.tables.on_host[batch.indices[own.owners]]
-            spans = Spans(starts, own.counts, gathered, tables)
-            add_spans(plan, spans, cache.visibility, context.config)
-        slots_on_device = async_tensor_h2d(slots, device=context.device)
-        plan.slot_mapping = torch.cat([row_slots, slots_on_device], dim=1).flatten()
-        plan.split = self.is_split
+        first, absorbed = len(plan.slot_mapping), self._absorbed
+        middle, end = first + absorbed.size, first + self.size
+        if absorbed.size:
+            slots = self._slots([absorbed], absorbed.size, cache, context.device)
+            part = plan_absorbed(slots, self._spans(absorbed, cache), cache.visibility)
+            plan.packed += ((slice(first, middle), part),)
+        if self._counts.any():
+            plan.packed += ((slice(middle, end), self._plan_dealt(end - middle, context, cache)),)
 
-    def _slots(self, rank: int, cache: PagedCache) -> torch.Tensor:
-        (visibility, tables, _), runs = cache, []
-        for owner, offset, count, is_split in zip(*self.shares[rank], strict=True):
-            index = self.batch.indices[owner : owner + 1]
-            positions = torch.arange(count)[None] + int(self.batch.computed[owner] + offset)
-            written = (positions < tables.capacity(index).item()) & bool(is_split or rank == 0)
-            table = torch.from_numpy(tables.on_host[index])
-            runs.append(visibility.shard.slots(positions, written, table, tables.block_size)[0])
-        padding = torch.full([self.size - sum(map(len, runs))], NO_SLOT)
-        return torch.cat([*runs, padding])
+    def _plan_dealt(self, size: int, context: StepContext, cache: PagedCache) -> AttentionPlan:
+        """Under PCP every rank caches the tokens of all, so the slots cover all."""
+        own, visibility, device = self._dealt[self._rank], cache.visibility, context.device
+        plan = AttentionPlan(self._slots(self._dealt, size, cache, device), split=self.is_split)
+        spans = self._spans(own, cache)
+        if visibility.sparse:
+            planner = SparsePlanner(context.config, visibility.shard)
+            plan.sparse_prefill = planner.plan(0, spans, device)
+            return plan
+        # A prompt's two parts have the same context, and so read it once.
+        firsts = np.unique(own.owners, return_index=True)[1]
+        starts, counts = (
+            self.batch.computed[own.owners[firsts]],
+            np.add.reduceat(own.counts, firsts),
+        )
+        prompts = Spans(starts, counts, starts, spans.block_table[firsts])
+        keys = own.offsets + own.counts
+        plan.prefill = PrefillMetadata(
+            np.cumsum(own.counts).tolist(),
+            np.cumsum(keys).tolist(),
+            plan_context(prompts, visibility, context.config, device),
+        )
+        if self.is_split:
+            plan.prefill.key_places = async_tensor_h2d(self._key_places(size), device=device)
+        return plan
+
+    def _key_places(self, size: int) -> np.ndarray:
+        """For each of this rank's runs, where all ranks' tokens hold its prompt up to its end."""
+        firsts, places = np.cumsum(self._counts) - self._counts, np.zeros(self._counts.sum(), int)
+        for rank, share in enumerate(self._dealt):
+            owners, offsets = share.tokens()
+            places[firsts[owners] + offsets] = rank * size + np.arange(share.size)
+        own = self._dealt[self._rank]
+        return places[ranges(firsts[own.owners], own.offsets + own.counts)]
+
+    def _spans(self, share: Share, cache: PagedCache) -> Spans:
+        batch, owners = self.batch, share.owners
+        starts, prompt_ends = batch.computed[owners] + share.offsets, batch.computed + batch.leading
+        # Under DCP all ranks must gather the same context, though PCP's need different ones.
+        gathers_all = share.is_split & (cache.visibility.shard.size > 1)
+        gathered = np.where(gathers_all, prompt_ends[owners], starts)
+        return Spans(starts, share.counts, gathered, cache.tables.on_host[batch.indices[owners]])
+
+    def _slots(
+        self, shares: list[Share], size: int, cache: PagedCache, device: torch.device
+    ) -> torch.Tensor:
+        """`size` for each share. Of a prompt that all ranks hold whole, the first one's count."""
+        (visibility, tables, _), slots = cache, torch.full([len(shares), size], NO_SLOT)
+        for rank, share in enumerate(shares):
+            runs = slots[rank, : share.size].split(share.counts.tolist())
+            for run, owner, offset, count, is_split in zip(runs, *share, strict=True):
+                index = self.batch.indices[owner : owner + 1]
+                positions = torch.arange(count)[None] + int(self.batch.computed[owner] + offset)
+                written = (positions < tables.capacity(index).item()) & bool(is_split or rank == 0)
+                table = torch.from_numpy(tables.on_host[index])
+                run.copy_(visibility.shard.slots(positions, written, table, tables.block_size)[0])
+        return async_tensor_h2d(slots.flatten(), device=device)

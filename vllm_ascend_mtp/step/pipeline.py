@@ -11,6 +11,7 @@ from vllm.forward_context import DPMetadata
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 
+from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.acl import AclGraphs
@@ -50,6 +51,7 @@ class Pipeline:
         self.context = context
         self.cache = cache
         self.sizes = graph_sizes(context.config)
+        self._budget = Budget.of(context.config)
         self._halved_sizes = micro_batched_sizes(context.config, self.sizes)
         self._uploaders = {size: Uploader(context, size) for size in self.sizes}
         largest = StepBuffers.allocate(context, self._uploaders[self.sizes[-1]].inputs)
@@ -86,7 +88,8 @@ class Pipeline:
         packed_tokens = [0] * parallel.data_parallel_size
         work, is_eager = None, False
         if holds_prefill := bool(batch.is_prefilling.any()):
-            work = EagerWork(Packed(batch), scores_prompts=scores_prompts(context, batch))
+            packed = Packed(batch, self._budget)
+            work = EagerWork(packed, scores_prompts=scores_prompts(context, batch))
             if has_images(context, batch, scheduled):
                 work.images = scheduled.scheduled_encoder_inputs
             packed_tokens[parallel.data_parallel_rank] = work.packed.size
