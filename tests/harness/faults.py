@@ -8,7 +8,7 @@ from vllm.model_executor.models import deepseek_mtp
 from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.graphs.acl import AclGraphs
-from vllm_ascend_mtp.moe import experts, layer, shared_expert
+from vllm_ascend_mtp.moe import experts, gather, shared_expert
 from vllm_ascend_mtp.simulator.operators import workspace
 from vllm_ascend_mtp.step import buffers
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
@@ -53,7 +53,7 @@ def attention_needs_no_workspace():
 
 def gather_in_short_runs():
     """No fault: what only a long prompt on many ranks would reach."""
-    layer.MOST_GATHERED_TOKENS = 100
+    gather.MOST_GATHERED_TOKENS = 100
 
 
 def uploads_share_one_pinned_buffer():

@@ -61,7 +61,8 @@ def run_trial(server, judge, drafts, jobs=None, **options):
     return trial
 
 
-def check_decoding_stays_in_graphs(server, ranks=1):
+def check_decoding_stays_in_graphs(server, ranks=1, counts_rows=False):
+    """With `counts_rows`, the experts' exchange makes the host wait in eager steps."""
     ledgers = server.rpc("every_step_ledger")
     print(ledgers)
     assert len(ledgers) == ranks
@@ -70,7 +71,8 @@ def check_decoding_stays_in_graphs(server, ranks=1):
         assert ledger["eager_decode_steps"] == 0
         assert ledger["host_waits"] == (0 if simulating() else None)
         # The host reads the drafts only for a grammar to see.
-        assert not simulating() or ledger["all_host_waits"] <= ledger["grammar_waits"]
+        if simulating():
+            assert (ledger["all_host_waits"] > ledger["grammar_waits"]) == counts_rows
         assert ledger["graph_replays"] == 2 * ledger["decode_steps"]
         assert ledger["ai_cpu_kernels"] == (0 if simulating() else None)
         assert ledger["all_steps"] - ledger["decode_steps"] >= ledger["all_eager_steps"]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 Lengths = Literal["bounded", "exact"]
+Exchange = Literal["auto", "gather", "all_to_all"]
 
 AREA_TILING = "MAX_PATCHES_WITH_RESIZE"
 FORK_VARIABLES = {
@@ -116,6 +117,8 @@ class Settings:
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
     graph_prefill_tokens: int = 256
     """How many prompt tokens the largest graph takes beside a full batch."""
+    prefill_exchange: Exchange = "auto"
+    """How the tokens of a pass that is too large for graphs and dispatch reach their experts."""
     absorbed_prefill_tokens: int = 256
     """The most packed tokens of a prompt that attend to its context without expanding it."""
     prefill_workspace_mib: int = 1024
@@ -136,6 +139,11 @@ class Settings:
                 raise ValueError(f'{_FLAG}: "{name}" is {count!r}. Use a whole number, 0 or more.')
         if self.lengths not in get_args(Lengths):
             raise ValueError(f'{_FLAG}: "lengths" is {self.lengths!r}. Use "bounded" or "exact".')
+        if self.prefill_exchange not in get_args(Exchange):
+            raise ValueError(
+                f'{_FLAG}: "prefill_exchange" is {self.prefill_exchange!r}. '
+                'Use "auto", "gather" or "all_to_all".'
+            )
 
     @classmethod
     def of(cls, config: VllmConfig) -> Settings:
