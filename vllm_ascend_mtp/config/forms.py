@@ -14,6 +14,8 @@ class Form(StrEnum):
     SWIGLU_TO_INT8 = "swiglu_to_int8"
     DISPATCH = "dispatch"
     SHARED_IN_COMBINE = "shared_in_combine"
+    COUNTED_GATHER = "counted_gather"
+    ALL_TO_ALL = "all_to_all"
 
 
 withdrawn: dict[Form, str] = {}

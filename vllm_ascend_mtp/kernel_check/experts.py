@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,12 +19,15 @@ from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage, splits_tokens_
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
+from vllm_ascend_mtp.moe.all_to_all import to_the_end
 from vllm_ascend_mtp.moe.experts import Experts, can_fuse_swiglu, matrices
 from vllm_ascend_mtp.moe.layer import AscendMoERunner
 from vllm_ascend_mtp.moe.routing import route
 from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused
 
 _BITS = {"float": 16, "dynamic": 8, "int4": 4}
+_PREFILL_TOKENS = 1024
+"""Enough for the kernels that sort on many cores."""
 
 
 def local(bench: Bench) -> None:
@@ -31,15 +36,35 @@ def local(bench: Bench) -> None:
     for bits in _expert_bits(bench):
         _products(bench, runner.moe_config, *bits)
         bench.begin("The routing of tokens to experts")
-        _route(
-            bench, runner, runner._run_local_experts, bits[0] < 16, slice(*runner._local_experts)
-        )
+        int8, here = bits[0] < 16, slice(*runner._gather.local)
+        _route(bench, runner, runner._run_local_experts, int8, here)
+        counts = runner._most_uncounted < math.inf
+        if counts and bench.begin("The routing of counted rows", Form.COUNTED_GATHER):
+            _route(bench, runner, partial(_run_counted, runner), int8, here, _PREFILL_TOKENS)
+
+
+def _run_counted(runner: Any, tokens: Tensor, logits: Tensor) -> Tensor:
+    alone = copy.copy(runner._gather)
+    alone.groups = []
+    return alone.run_counted(runner._experts, *runner._route(tokens, logits), tokens)
+
+
+def all_to_all(bench: Bench, int8: bool) -> None:
+    runner = bench.moe
+
+    def run(tokens: Tensor, logits: Tensor) -> Tensor:
+        choices = runner._route(tokens, logits)
+        return to_the_end(runner._all_to_all.run(runner._experts, len(tokens), tokens, *choices))
+
+    sends = runner._most_gathered < math.inf and int8 in _takes_int8(bench)
+    if sends and bench.begin("The all-to-all between experts", Form.ALL_TO_ALL):
+        _route(bench, runner, run, int8, slice(None), _PREFILL_TOKENS)
 
 
 def dispatch(bench: Bench, int8: bool, adds: bool) -> None:
     """With `adds`, combine is given a shared expert's rows."""
     runner = bench.moe
-    if int8 not in [bits < 16 for bits, _ in _expert_bits(bench)]:
+    if int8 not in _takes_int8(bench):
         return
     if adds:
         fits = runner._combine_adds and bench.shared_width
@@ -101,6 +126,10 @@ def _expert_bits(bench: Bench) -> list[tuple[int, ...]]:
         if prefix + names[0] in stored.types
     }
     return sorted(found) or [(16, 16)]
+
+
+def _takes_int8(bench: Bench) -> set[bool]:
+    return {bits < 16 for bits, _ in _expert_bits(bench)}
 
 
 def _by_expert(choice: tuple[Tensor, Tensor], experts: int) -> Tensor:
@@ -171,12 +200,12 @@ def _route(
     adds: bool = False,
 ) -> None:
     """Each expert only multiplies by gains of its own, so that all of them can take part."""
-    experts, (first, end) = runner.moe_config.num_experts, runner._local_experts
+    experts, (first, end) = runner.moe_config.num_experts, runner._gather.local
     gains = bench.random(experts, bench.hidden)
     # A grouped matmul leaves anything in the rows past its last expert's.
     own = torch.cat([gains[first:end], torch.full_like(gains[:1], torch.nan)]).to(bench.device)
 
-    def multiply(rows: Tensor, row_scales: Tensor, counts: Tensor) -> Tensor:
+    def multiply(rows: Tensor, row_scales: Tensor, counts: Tensor, full: bool = False) -> Tensor:
         index = torch.arange(len(rows), device=rows.device)[:, None]
         out = rows.float() * own.index_select(0, (index >= counts.float().cumsum(0)).sum(1))
         return (out * row_scales[:, None] if int8 else out).to(bench.dtype)

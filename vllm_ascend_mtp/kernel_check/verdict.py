@@ -30,9 +30,13 @@ Fault = tuple[str, Form | None, str]
 """What failed, the form that is to blame, and how it failed."""
 
 PATIENCE = timedelta(seconds=120)
-"""How long a rank whose dispatch failed waits for the others, which may be stuck inside theirs."""
+"""How long a rank whose exchange failed waits for the others, which may be stuck inside theirs."""
 _REMEDY = "Run `vllm-ascend-mtp doctor`, and upgrade CANN and its operator package"
 _EXACT = 'lengths: "exact", which makes the host wait for the device'
+_EXCHANGES: list[Check] = [
+    *(partial(experts.dispatch, adds=a, int8=b) for a, b in product((False, True), repeat=2)),
+    *(partial(experts.all_to_all, int8=int8) for int8 in (False, True)),
+]
 
 
 def check_kernels(config: VllmConfig, device: torch.device) -> None:
@@ -95,10 +99,10 @@ def _try_forms(config: VllmConfig, device: torch.device) -> dict[Form, str | Non
             bench.moe = experts.narrow_layer(bench)
         if not _all_pass(_first_fault(bench, _local_checks(config))):
             return None
-        # Ranks meet inside dispatch, so none starts it before all have come this far.
+        # Ranks meet inside an exchange, so none starts one before all have come this far.
         dispatches = Dispatch.of(config, torch_npu.npu.get_device_name())
-        for adds, int8 in product((False, True), repeat=2) if dispatches else ():
-            fault = _first_fault(bench, [partial(experts.dispatch, int8=int8, adds=adds)])
+        for check in _EXCHANGES if dispatches else ():
+            fault = _first_fault(bench, [check])
             _await_the_others(fault)
             if not _all_pass(fault):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 
 MEGABYTE = 1 << 20
 DEFAULT_BUFFER_MB = 200
+ROOM_FOR_SKEW = 1.5
+"""A rank's workspace holds this many times an even load. A larger load goes in parts."""
+_ALL_TO_ALL_START = 12e6
+"""What counting and the host's wait cost, in the gathered values that take as long."""
 
 
 def is_a3(chip: str) -> bool:
@@ -94,6 +99,15 @@ class Dispatch:
             needed = self.buffer_mb(min(self.graph_tokens, most))
             reason = f"HCCL_BUFFSIZE is {given}, and the largest graph needs {needed}"
         return fitting, reason
+
+    def most_gathered(self) -> float:
+        """The most tokens a rank for which, by the clock, gathering is as fast as an all-to-all.
+
+        A gathered token goes to every rank, and otherwise to its experts' ranks alone. But each of
+        those rows travels more slowly, most of all between A2's nodes, and is sorted twice.
+        """
+        spared = self.ranks - self.top_k * (1.6 if is_a3(self.chip) else 4.3)
+        return _ALL_TO_ALL_START / (spared * self.hidden) if spared > 0 else math.inf
 
 
 @cache

@@ -143,9 +143,15 @@ class Experts(torch.nn.Module):
             and can_fuse_swiglu(up.weight.shape[2] // 2)
         )
 
-    def forward(self, rows: Tensor, row_scales: Tensor, counts: Tensor) -> Tensor:
-        """The rows are int8, and their scales mean something, if `up` takes int8."""
-        if self.fused:
+    def forward(
+        self, rows: Tensor, row_scales: Tensor, counts: Tensor, full: bool = False
+    ) -> Tensor:
+        """The rows are int8, and their scales mean something, if `up` takes int8.
+
+        The fused SwiGLU skips the rows past the counts, but it reads int32. Where a prefill has
+        made the rows `full`, separate operators move fewer bytes.
+        """
+        if self.fused and not full:
             products = self.up.multiply(rows, counts, output_dtype=torch.int32)
             rows, row_scales = swiglu_to_int8(products, self.up.scale, row_scales, counts)
             del products  # The layer's largest tensor.

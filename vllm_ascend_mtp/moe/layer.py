@@ -17,20 +17,21 @@ from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
+from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 from vllm_ascend_mtp.graphs.streams import side_by_side
+from vllm_ascend_mtp.moe.all_to_all import AllToAll, Stages, to_the_end
 from vllm_ascend_mtp.moe.exchange import Dispatch, dispatch_group_name, is_a3
 from vllm_ascend_mtp.moe.experts import COUNTS, Experts, matrices
-from vllm_ascend_mtp.moe.routing import check_routing, route, sort_by_expert, sum_by_token
+from vllm_ascend_mtp.moe.gather import Gather
+from vllm_ascend_mtp.moe.routing import check_routing, route
 from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused
 
 logger = init_logger("vllm.ascend_mtp")
-
-MOST_GATHERED_TOKENS = 16384
-"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
 
 
 class AscendMoERunner(MoERunner):
@@ -51,18 +52,7 @@ class AscendMoERunner(MoERunner):
         ):  # There vLLM's own scaling guards against overflow.
             experts.routed_scaling_factor *= self.routed_scaling_factor
             self.routed_scaling_factor = 1.0
-        # Lower ranks take one more expert each where the ranks do not divide them.
-        even, extra = divmod(config.num_experts, config.ep_size)
-        first = config.ep_rank * even + min(config.ep_rank, extra)
-        self._local_experts = [first, first + config.num_local_experts]
-        self._token_holders = self._groups_with_other_tokens()
-        holders = math.prod(group.world_size for group in self._token_holders)
-        self._gathered_run = max(_gathered_at_once(get_current_vllm_config()) // holders, 1)
-        self._most_dispatched, self._combine_adds = 0, False
-        dispatch = Dispatch.of(get_current_vllm_config(), torch_npu.npu.get_device_name())
-        # Ranks that shared a token would each get its whole result, which vLLM would then add up.
-        if dispatch and holders == dispatch.ranks and Form.DISPATCH not in withdrawn:
-            self._prepare_dispatch(dispatch)
+        self._choose_exchanges(get_current_vllm_config())
         self._settings = Settings.of(get_current_vllm_config())
         shared = self._shared_experts
         self._fuses_shared = shared is not None and is_fusable(shared._layer)
@@ -81,14 +71,47 @@ class AscendMoERunner(MoERunner):
         )
         self._experts = Experts(up, down)
 
+    def in_stages(self, tokens: torch.Tensor) -> Stages[torch.Tensor]:
+        """The whole layer, gate and shared expert included. Only an all-to-all yields."""
+        if self._most_tokens(tokens) <= self._most_gathered:
+            return self(tokens, tokens)
+        results = yield from self._send_to_experts(tokens, tokens)
+        shared, routed = self._maybe_apply_routed_scale_to_output(*results)
+        return routed if shared is None else shared + routed
+
     def warm_up(self, max_tokens: int) -> None:
-        """Send the largest batch that takes the fused route, which no other warm-up need hit."""
+        """Send each exchange's largest message, which no other warm-up need hit."""
         if count := min(max_tokens, self._most_dispatched):
-            config, experts = self.moe_config, self.routed_experts
-            tokens = experts.w2_weight.new_zeros(
-                count, config.hidden_dim, dtype=experts.params_dtype
-            )
-            self._dispatch_and_combine(tokens, tokens.new_zeros(count, config.num_experts))
+            self._dispatch_and_combine(*self._blank_inputs(count))
+        self._run_worst_cases(cdiv(max_tokens, self.moe_config.sp_size))
+
+    def _choose_exchanges(self, config: VllmConfig) -> None:
+        """By the most tokens that any rank has, so all choose alike.
+
+        Counting makes the host wait, so it is only for passes that are too large for any graph.
+        """
+        moe = self.moe_config
+        gather = self._gather = Gather(self._groups_with_other_tokens(), moe, config)
+        self._in_graphs = cdiv(largest_graph_tokens(config), moe.sp_size)
+        longest = self._in_graphs + cdiv(
+            config.scheduler_config.max_num_batched_tokens, moe.sp_size
+        )
+        self._most_dispatched, self._combine_adds = 0, False
+        self._most_uncounted = self._most_gathered = math.inf
+        dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
+        # Ranks that shared a token would each get its whole result, which vLLM would then add up.
+        if dispatch and gather.ranks == dispatch.ranks:
+            if Form.DISPATCH not in withdrawn:
+                self._prepare_dispatch(dispatch)
+            most = max(self._in_graphs, self._most_dispatched, dispatch.most_gathered())
+            if most < longest and Form.ALL_TO_ALL not in withdrawn:
+                # The same ranks as EP's, without the buffers of one more communicator.
+                group = gather.groups[0] if len(gather.groups) == 1 else get_ep_group()
+                self._all_to_all = AllToAll(group, dispatch.experts, dispatch.top_k, longest)
+                self._most_gathered = longest = int(most)
+        most = max(self._in_graphs, self._most_dispatched, gather.most_uncounted)
+        if gather.groups and most < longest and Form.COUNTED_GATHER not in withdrawn:
+            self._most_uncounted = most
 
     def _prepare_dispatch(self, dispatch: Dispatch) -> None:
         self._most_dispatched, reason = dispatch.limit()
@@ -119,19 +142,20 @@ class AscendMoERunner(MoERunner):
     def _run(
         self, tokens: torch.Tensor, router_logits: torch.Tensor, shared_input: torch.Tensor, *_: Any
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        # Where the gate is ours, only the tokens are padded and travel, and it runs after.
+        inputs = (tokens, router_logits) if self.gate is None else (tokens,)
+        if self._most_tokens(tokens) > self._most_gathered:
+            results = to_the_end(self._send_to_experts(shared_input, *inputs))
+            return results[1] if results[0] is None else results
+
         def routed() -> torch.Tensor:
-            if self._token_holders:
+            if self._gather.groups:
                 return self._run_across_ranks(*inputs)
             return self._run_local_experts(*inputs)
 
-        def shared() -> torch.Tensor:
-            mlp = self._shared_experts._layer
-            return run_fused(mlp, shared_input) if self._fuses_shared else mlp(shared_input)
-
-        # Where the gate is ours, only the tokens are padded and travel, and it runs after.
-        inputs = (tokens, router_logits) if self.gate is None else (tokens,)
         if self._shared_experts is None:
             return routed()
+        shared = partial(self._run_shared, shared_input)
         across = get_forward_context().dp_metadata  # With it, the ranks' tokens may need padding.
         if self._combine_adds and across is None and len(tokens) <= self._most_dispatched:
             return self._dispatch_and_combine(*inputs, shared=shared)
@@ -142,49 +166,77 @@ class AscendMoERunner(MoERunner):
             return side_by_side(shared, routed)
         return shared(), routed()
 
+    def _run_shared(self, tokens: torch.Tensor) -> torch.Tensor:
+        mlp = self._shared_experts._layer
+        return run_fused(mlp, tokens) if self._fuses_shared else mlp(tokens)
+
+    def _most_tokens(self, tokens: torch.Tensor) -> int:
+        if (across := get_forward_context().dp_metadata) is None:
+            return len(tokens)
+        return cdiv(int(across.num_tokens_across_dp_cpu.max()), self.moe_config.sp_size)
+
+    def _send_to_experts(
+        self, shared_input: torch.Tensor, *inputs: torch.Tensor
+    ) -> Stages[tuple[Any, torch.Tensor]]:
+        """By all-to-all. Returns the shared expert's results, if any, and the routed ones'."""
+        most = self._most_tokens(inputs[0])
+        self._show_the_memory_profile(most)
+        stages = self._all_to_all.run(self._experts, most, inputs[0], *self._route(*inputs))
+        next(stages)
+        # It runs while the first rows are under way.
+        shared = None if self._shared_experts is None else self._run_shared(shared_input)
+        yield
+        return shared, (yield from stages)
+
     def _run_across_ranks(self, *inputs: torch.Tensor) -> torch.Tensor:
-        own = padded = len(inputs[0])
-        if (across := get_forward_context().dp_metadata) is not None:
-            padded = -(-int(across.num_tokens_across_dp_cpu.max()) // self.moe_config.sp_size)
+        own, padded = len(inputs[0]), self._most_tokens(inputs[0])
         if padded > own:
             inputs = tuple(F.pad(part, (0, 0, 0, padded - own)) for part in inputs)
         if padded <= self._most_dispatched:
             return self._dispatch_and_combine(*inputs)[:own]
-        if padded <= self._gathered_run:
-            return self._gather_and_scatter(self._run_local_experts, *inputs)[:own]
-        # Routed once, where they are, and not by every rank in every run.
-        routed = inputs[0], *self._route(*inputs)
-        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
-        runs = zip(*(part.split(self._gathered_run) for part in routed), strict=True)
-        return torch.cat([self._gather_and_scatter(self._run_routed, *run) for run in runs])[:own]
+        if padded > self._most_uncounted:
+            self._show_the_memory_profile(padded)
+        return self._gather_and_scatter(*inputs)[:own]
 
-    def _gather_and_scatter(
-        self, run_experts: Callable[..., torch.Tensor], *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        for group in self._token_holders:
-            inputs = tuple(group.all_gather(part, dim=0) for part in inputs)
-        out = run_experts(*inputs)
-        for group in reversed(self._token_holders):
-            out = group.reduce_scatter(out, dim=0)
-        return out
+    def _gather_and_scatter(self, *inputs: torch.Tensor, fullest: bool = False) -> torch.Tensor:
+        gather, count = self._gather, len(inputs[0])
+        if count > self._most_uncounted:
+            run = partial(gather.run_counted, self._experts, fullest=fullest)
+        elif count > gather.run_tokens:
+            run = partial(gather.run, partial(gather.run_local, self._experts))
+        else:
+            return gather.run(self._run_local_experts, *inputs)
+        # Routed once, where they are, and not by every rank in every run.
+        routed = *self._route(*inputs), inputs[0]
+        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
+        runs = zip(*(part.split(gather.run_tokens) for part in routed), strict=True)
+        results = [run(*parts) for parts in runs]
+        return torch.cat(results) if len(results) > 1 else results[0]
+
+    def _show_the_memory_profile(self, count: int) -> None:
+        """Its own tokens all choose the same experts, so most ranks would see no workspace."""
+        if get_forward_context().attn_metadata is None:
+            self._run_worst_cases(count)
+
+    def _run_worst_cases(self, count: int) -> None:
+        """Of the exchanges that passes of up to `count` tokens a rank may take outside graphs."""
+        if count > self._most_gathered:
+            # As large as what a round finds there: the shared expert's and earlier rounds' results.
+            self._all_to_all.run_fullest_round(self._experts, self._blank_inputs(2 * count)[0])
+            count = int(self._most_gathered)
+        if self._gather.groups and count > self._most_dispatched:
+            self._gather_and_scatter(*self._blank_inputs(count), fullest=True)
+
+    def _blank_inputs(self, count: int) -> tuple[torch.Tensor, ...]:
+        config, experts = self.moe_config, self.routed_experts
+        tokens = experts.w2_weight.new_zeros(count, config.hidden_dim, dtype=experts.params_dtype)
+        return (tokens, tokens.new_zeros(count, config.num_experts))[: 1 + (self.gate is None)]
 
     def _route(self, tokens: torch.Tensor, *logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return route(self.routed_experts, (logits or self.gate(tokens))[0])
 
     def _run_local_experts(self, tokens: torch.Tensor, *logits: torch.Tensor) -> torch.Tensor:
-        return self._run_routed(tokens, *self._route(tokens, *logits))
-
-    def _run_routed(
-        self, tokens: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
-    ) -> torch.Tensor:
-        rows, row_of_choice, counts, row_scales = sort_by_expert(
-            tokens,
-            ids,
-            self.moe_config.num_experts,
-            self._local_experts,
-            self._experts.up.takes_int8,
-        )
-        return sum_by_token(self._experts(rows, row_scales, counts), row_of_choice, weights)
+        return self._gather.run_local(self._experts, *self._route(tokens, *logits), tokens)
 
     def _dispatch_and_combine(
         self, *inputs: torch.Tensor, shared: Callable[[], torch.Tensor] | None = None
@@ -221,13 +273,3 @@ class AscendMoERunner(MoERunner):
             expand_scales=scales if on_a2 else None,
             comm_alg=self._algorithm,
         )
-
-
-def _gathered_at_once(config: VllmConfig) -> int:
-    """Steps that take several runs anyway take short ones, which leaves the cache 2 GiB more."""
-    ranks, tokens = (
-        config.parallel_config.data_parallel_size,
-        config.scheduler_config.max_num_batched_tokens,
-    )
-    run = MOST_GATHERED_TOKENS // (1 if ranks * tokens <= MOST_GATHERED_TOKENS else 2)
-    return run + run // 8  # A step's rows come on top of its prompts' tokens.

@@ -52,28 +52,46 @@ def route(experts: RoutedExperts, logits: torch.Tensor) -> tuple[torch.Tensor, t
 
 
 def sort_by_expert(
-    tokens: torch.Tensor, ids: torch.Tensor, experts: int, local: list[int], to_int8: bool
+    tokens: torch.Tensor,
+    ids: torch.Tensor,
+    experts: int,
+    local: list[int],
+    in_int8: bool,
+    scales: torch.Tensor | None = None,
+    rows: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For the experts in `[first, end)`: rows, each choice's row or -1, counts and scales."""
+    """For the experts in `[first, end)`: rows, each choice's row or -1, counts and scales.
+
+    Tokens that come with `scales` are int8 already. Every choice gets room for a row, unless the
+    caller has counted the `rows` that these experts get.
+    """
     return torch_npu.npu_moe_init_routing_v2(
         tokens.contiguous(),
         ids,
-        active_num=ids.numel(),
+        scale=scales,
+        active_num=rows or ids.numel(),
         expert_num=experts,
         expert_tokens_num_type=COUNTS,
         expert_tokens_num_flag=True,
-        quant_mode=1 if to_int8 else -1,
+        quant_mode=1 if in_int8 and scales is None else -1,
         active_expert_range=local,
     )
 
 
 def sum_by_token(
-    rows: torch.Tensor, row_of_choice: torch.Tensor, weights: torch.Tensor
+    rows: torch.Tensor, row_of_choice: torch.Tensor, weights: torch.Tensor | None
 ) -> torch.Tensor:
-    weights = weights.to(rows.dtype)
+    """Without weights a token has one choice, so this only undoes the sort."""
+    weights = None if weights is None else weights.to(rows.dtype)
     return torch_npu.npu_moe_finalize_routing(
         rows[None], None, None, None, weights, row_of_choice, None, _BY_TOKEN_WITH_GAPS
     )
+
+
+def first_experts(experts: int, ranks: int) -> list[int]:
+    """Each rank's first, and then the end. Lower ranks take one more where some are left over."""
+    even, extra = divmod(experts, ranks)
+    return [rank * even + min(rank, extra) for rank in range(ranks + 1)]
 
 
 def _groups(experts: RoutedExperts) -> tuple[int, int]:

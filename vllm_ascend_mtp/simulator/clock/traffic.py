@@ -159,7 +159,7 @@ class Meter:
         tokens, choices = call["expert_idx"].shape
         first, end = call["active_expert_range"] or (0, call["expert_num"])
         self._route(call, tokens, choices / call["expert_num"], end - first)
-        call.scale(("x",), min(self._rows_filled * choices, 1))
+        call.scale(("x",), min(self._rows_filled * len(call.results[0]) / tokens, 1))
 
     def _on_moe_distribute_dispatch_v2(self, call: Call) -> None:
         (tokens, choices), ranks = call["expert_ids"].shape, call["ep_world_size"]

@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Backend, _create_work_from_future
+from torch._C._distributed_c10d import Backend
 
 from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.hccl import buffers, collective
 from vllm_ascend_mtp.simulator.hccl.communicator import SOURCE, Communicator
+from vllm_ascend_mtp.simulator.hccl.stream import OwnStream
 from vllm_ascend_mtp.simulator.rules import require
 
 ByRank = dict[int, Tensor]
@@ -40,6 +42,7 @@ class ProcessGroupHCCL(Backend):
         super().__init__(rank, size)
         options = options or buffers.Options()
         self._communicator = Communicator(group.store, rank, size, group.timeout, options)
+        self._stream = OwnStream()
         self._rank = rank
         self._ranks = range(size)
 
@@ -78,35 +81,36 @@ class ProcessGroupHCCL(Backend):
     @runtime.own_time
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         filled = self._by_rank(outputs[0])
-        return self._issue(_describe("all_gather", *outputs[0]), self._to_all(inputs[0]), filled)
+        call = _describe("all_gather", *outputs[0])
+        return self._issue(call, self._to_all(inputs[0]), filled, opts)
 
     @runtime.own_time
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         call = _describe("all_gather_into_tensor", input)
-        return self._issue(call, self._to_all(input), self._shards(output, input))
+        return self._issue(call, self._to_all(input), self._shards(output, input), opts)
 
     @runtime.own_time
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         (tensor,), root = tensors, opts.rootRank
         sent = self._to_all(tensor) if self._rank == root else {}
-        return self._issue(_describe(f"broadcast from {root}", tensor), sent, {root: tensor})
+        return self._issue(_describe(f"broadcast from {root}", tensor), sent, {root: tensor}, opts)
 
     @runtime.own_time
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         (tensor,), root = inputs, opts.rootRank
         filled = self._by_rank(outputs[0]) if self._rank == root else {}
-        return self._issue(_describe(f"gather to {root}", tensor), {root: tensor}, filled)
+        return self._issue(_describe(f"gather to {root}", tensor), {root: tensor}, filled, opts)
 
     @runtime.own_time
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
         (tensor,), root = outputs, opts.rootRank
         sent = self._by_rank(inputs[0]) if self._rank == root else {}
-        return self._issue(_describe(f"scatter from {root}", tensor), sent, {root: tensor})
+        return self._issue(_describe(f"scatter from {root}", tensor), sent, {root: tensor}, opts)
 
     @runtime.own_time
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> dist.Work:
         call = f"all_to_all of {inputs[0].dtype}"
-        return self._issue(call, self._by_rank(inputs), self._by_rank(outputs))
+        return self._issue(call, self._by_rank(inputs), self._by_rank(outputs), opts)
 
     @runtime.own_time
     def all_to_all_single(
@@ -118,7 +122,8 @@ class ProcessGroupHCCL(Backend):
         opts: Any,
     ) -> dist.Work:
         call = f"all_to_all_single of {input.dtype} rows {list(input.shape[1:])}"
-        return self._issue(call, self._rows(input, input_splits), self._rows(output, output_splits))
+        sent, filled = self._rows(input, input_splits), self._rows(output, output_splits)
+        return self._issue(call, sent, filled, opts)
 
     @runtime.own_time
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
@@ -165,10 +170,15 @@ class ProcessGroupHCCL(Backend):
         require(reduction in collective.REDUCTIONS, f"HCCL cannot reduce by {reduction}", SOURCE)
         require(part.dtype in _REDUCIBLE, f"HCCL cannot reduce {part.dtype}", SOURCE)
         filled = {} if result is None else self._to_all(result)
-        return self._issue(_describe(f"{kind} ({reduction})", part), sent, filled, reduction)
+        return self._issue(_describe(f"{kind} ({reduction})", part), sent, filled, opts, reduction)
 
     def _issue(
-        self, call: str, sent: ByRank, filled: ByRank, reduction: str | None = None
+        self,
+        call: str,
+        sent: ByRank,
+        filled: ByRank,
+        opts: Any = None,
+        reduction: str | None = None,
     ) -> dist.Work:
         tensors = [*sent.values(), *filled.values()]
         _require_contiguous(*tensors)
@@ -180,19 +190,14 @@ class ProcessGroupHCCL(Backend):
         )
         outputs = list(filled.values())[: 1 if reduction else None]
         self._communicator.admit(call, max(_size(list(sent.values())), _size(outputs)))
-        torch.ops.npu_simulator.collective(
-            self._communicator.name,
-            call,
-            list(sent.values()),
-            list(sent),
-            outputs,
-            list(filled),
-            reduction,
+        launch = partial(
+            torch.ops.npu_simulator.collective,
+            *(self._communicator.name, call, list(sent.values()), list(sent)),
+            *(outputs, list(filled), reduction),
         )
-        # It ran, or will run, on the caller's own stream, so there is nothing to wait for.
-        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        done.set_result(outputs)
-        return _create_work_from_future(done)
+        if opts is not None and opts.asyncOp:
+            return self._stream.start(launch, tensors)
+        return self._stream.run(launch, outputs)
 
 
 def _describe(kind: str, *tensors: Tensor) -> str:

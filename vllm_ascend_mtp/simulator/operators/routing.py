@@ -124,12 +124,8 @@ def moe_init_routing_v2(
     pairs = tokens * choices
     if scale is not None:
         check.tensor("scale", scale, FP32, (tokens,))
-    check.require(
-        active_num in (-1, 0) or active_num >= pairs,
-        "active_num={} is not simulated: it would drop some of the {} rows",
-        active_num,
-        pairs,
-    )
+    check.require(active_num >= -1, "active_num must be -1 or more, got {}", active_num)
+    room = min(active_num, pairs) if active_num > 0 else pairs
     check.between("expert_num", expert_num, 1, 10240)
     check.simulated("expert_tokens_num_type", expert_tokens_num_type, (0, 1))
     check.one_of("row_idx_type", row_idx_type, (0, 1))
@@ -141,10 +137,10 @@ def moe_init_routing_v2(
         bounds,
     )
     low, high = bounds
-    rows = undefined(x, (pairs, hidden), torch.int8 if quantizes else None)
+    rows = undefined(x, (room, hidden), torch.int8 if quantizes else None)
     row_index = undefined(expert_idx, (pairs,))
     counts = undefined(x, (high - low,) if expert_tokens_num_flag else (), torch.int64)
-    row_scales = undefined(x, (pairs,), torch.float32)
+    row_scales = undefined(x, (room,), torch.float32)
     if check.shapes_only:
         return rows, row_index, counts, row_scales
 
@@ -154,6 +150,10 @@ def moe_init_routing_v2(
     sizes = per_expert.tolist()
     order = ids.argsort(stable=True)[sum(sizes[:low]) : sum(sizes[:high])]
     kept = len(order)
+    # The kernels would skip the rows past it, and still give their places (moe_v3_gather_out.h).
+    check.require(
+        kept <= room, "active_num={} is not simulated: it would drop some of {} rows", room, kept
+    )
     sources = order // choices
     if quantizes:
         x, scale = quantize_rows(x)

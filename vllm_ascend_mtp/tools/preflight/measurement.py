@@ -17,6 +17,7 @@ from vllm_ascend_mtp.simulator.clock.table import CostTable
 from vllm_ascend_mtp.simulator.clock.timeline import Timeline, play, play_steadily
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.floor import decode_floor
+from vllm_ascend_mtp.tools.preflight.loads import even_loads
 from vllm_ascend_mtp.tools.preflight.options import Options, Prompts, largest_chunk
 from vllm_ascend_mtp.tools.preflight.rank import ShapesWorker
 from vllm_ascend_mtp.tools.preflight.report import Projection, Step, StepEstimate
@@ -105,7 +106,7 @@ class Measurer:
         copies = self._config.parallel_config.prefill_context_parallel_size
         pricer, context = self._pricer(copies=copies if kind == "decode" else 1), batch.length
         torch_npu.npu.reset_peak_memory_stats()
-        with recording(pricer) as journal:
+        with even_loads(self._options.skew), recording(pricer) as journal:
             before = counts()
             journal.begin_step()
             work()

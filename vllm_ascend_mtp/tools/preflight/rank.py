@@ -16,6 +16,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.peers import stand_alone
 from vllm_ascend_mtp.tools.preflight.floor import Weights
+from vllm_ascend_mtp.tools.preflight.loads import even_loads
 from vllm_ascend_mtp.tools.preflight.report import Memory
 from vllm_ascend_mtp.worker.worker import AscendWorker
 
@@ -23,7 +24,7 @@ from vllm_ascend_mtp.worker.worker import AscendWorker
 def start(config: VllmConfig) -> ShapesWorker:
     stand_alone(config.parallel_config.world_size_across_dp)
     # A group's message queue would wait for readers in other processes, and has no hook.
-    with patch.object(MessageQueue, "create_from_process_group", return_value=None):
+    with patch.object(MessageQueue, "create_from_process_group", return_value=None), even_loads():
         engine = EngineCore(config, UniProcExecutor, collect_stats=False)
     return engine.model_executor.driver_worker.worker
 

@@ -1,0 +1,113 @@
+"""Every rank takes all tokens, runs its own experts on them, and reduce-scatters the results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+from vllm_ascend_mtp.moe.exchange import ROOM_FOR_SKEW
+from vllm_ascend_mtp.moe.experts import Experts
+from vllm_ascend_mtp.moe.routing import first_experts, sort_by_expert, sum_by_token
+
+MOST_GATHERED_TOKENS = 16384
+"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
+SMALL_WORKSPACE = 1 << 28
+"""In values of sorted rows. Up to here, counting and quantizing first cost more than they save."""
+
+
+class Gather:
+    """Every rank of `groups` brings as many tokens. With no group, this rank has them all."""
+
+    def __init__(
+        self, groups: list[GroupCoordinator], moe: FusedMoEConfig, config: VllmConfig
+    ) -> None:
+        self.groups, self.experts = groups, moe.num_experts
+        self.ranks = math.prod(group.world_size for group in groups)
+        self.local = first_experts(moe.num_experts, moe.ep_size)[moe.ep_rank : moe.ep_rank + 2]
+        self.run_tokens = max(_gathered_at_once(config) // self.ranks, 1)
+        """Of each rank at a time."""
+        choices = self.ranks * moe.experts_per_token
+        self.most_uncounted = SMALL_WORKSPACE // (moe.hidden_dim * choices)
+        """Tokens a rank, for whose every choice there is room."""
+        even = self.run_tokens * choices / moe.ep_size
+        self.most_rows = max(int(ROOM_FOR_SKEW * even), (self.most_uncounted + 1) * choices)
+
+    def run(self, run_experts: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return self._scattered(run_experts(*map(self._gathered, inputs)))
+
+    def run_counted(
+        self, experts: Experts, weights: Tensor, ids: Tensor, tokens: Tensor, fullest: bool = False
+    ) -> Tensor:
+        """Tokens travel as the experts take them, and the workspace holds only this rank's rows.
+
+        The host reads their count while the tokens are under way. `fullest` takes the most memory
+        that any routing can.
+        """
+        ids = self._gathered(ids)
+        count = self.start_count(ids)
+        parcel = torch_npu.npu_dynamic_quant(tokens) if experts.up.takes_int8 else (tokens,)
+        routed = [self._gathered(weights), ids, *map(self._gathered, parcel)]
+        del parcel
+        if (rows := count()) <= self.most_rows and not fullest:
+            return self._scattered(self.run_local(experts, *routed, rows=max(rows, 1)))
+        # So many tokens at a time fit, whatever they choose.
+        out, step = tokens.new_empty(len(ids), tokens.shape[1]), self.most_rows // ids.shape[1]
+        for part, *inputs in zip(*(each.split(step) for each in (out, *routed)), strict=True):
+            part.copy_(self.run_local(experts, *inputs))
+        return self._scattered(out)
+
+    def run_local(
+        self,
+        experts: Experts,
+        weights: Tensor,
+        ids: Tensor,
+        tokens: Tensor,
+        scales: Tensor | None = None,
+        rows: int | None = None,
+    ) -> Tensor:
+        """This rank's experts' part of each token's result."""
+        by_expert, row_of_choice, counts, scales = sort_by_expert(
+            tokens, ids, self.experts, self.local, experts.up.takes_int8, scales, rows
+        )
+        by_expert = experts(by_expert, scales, counts, full=rows is not None)
+        return sum_by_token(by_expert, row_of_choice, weights)
+
+    def start_count(self, ids: Tensor) -> Callable[[], int]:
+        """Returns the call that waits for the number of choices of this rank's experts."""
+        first, end = self.local
+        total = ((ids >= first) & (ids < end)).sum(dtype=torch.int32)
+        on_host = total.to("cpu", non_blocking=True)
+        arrival = torch_npu.npu.current_stream().record_event()
+
+        def read() -> int:
+            arrival.synchronize()
+            return int(on_host)
+
+        return read
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        for group in self.groups:
+            own = group.all_gather(own, dim=0)
+        return own
+
+    def _scattered(self, out: Tensor) -> Tensor:
+        for group in reversed(self.groups):
+            out = group.reduce_scatter(out, dim=0)
+        return out
+
+
+def _gathered_at_once(config: VllmConfig) -> int:
+    """Steps that take several runs anyway take short ones, which leaves the cache more memory."""
+    ranks, tokens = (
+        config.parallel_config.data_parallel_size,
+        config.scheduler_config.max_num_batched_tokens,
+    )
+    run = MOST_GATHERED_TOKENS // (1 if ranks * tokens <= MOST_GATHERED_TOKENS else 2)
+    return run + run // 8  # A step's rows come on top of its prompts' tokens.

@@ -1,0 +1,45 @@
+"""On shapes alone no router chooses, so the counts of rows that the host reads are supplied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+from torch import Tensor
+
+from vllm_ascend_mtp.moe.all_to_all import AllToAll
+from vllm_ascend_mtp.moe.gather import Gather
+
+
+@contextmanager
+def even_loads(skew: float = 1.0) -> Iterator[None]:
+    """But for this rank, whose experts get `skew` times the mean. Each read still takes place."""
+    read_counts, start_count = AllToAll.read_counts, Gather.start_count
+
+    def every_ranks(exchange: AllToAll, counts: Tensor, rows: int) -> np.ndarray:
+        read_counts(exchange, counts, rows)
+        ranks, firsts = exchange.group.world_size, exchange.firsts
+        here = min(round(skew * rows / ranks), rows)
+        by_rank = [here, *_dealt(rows - here, ranks - 1)]
+        return np.tile(np.concatenate(list(map(_dealt, by_rank, np.diff(firsts)))), (ranks, 1))
+
+    def this_ranks(gather: Gather, ids: Tensor) -> Callable[[], int]:
+        read, (first, end) = start_count(gather, ids), gather.local
+
+        def count() -> int:
+            read()
+            return round(ids.numel() * min(skew * (end - first) / gather.experts, 1))
+
+        return count
+
+    with (
+        patch.object(AllToAll, "read_counts", every_ranks),
+        patch.object(Gather, "start_count", this_ranks),
+    ):
+        yield
+
+
+def _dealt(rows: int, parts: int) -> np.ndarray:
+    return np.diff(np.arange(parts + 1) * rows // parts)
