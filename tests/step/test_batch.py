@@ -1,13 +1,12 @@
 """How the host cuts a step's tokens into rows, and deals the rest to PCP's ranks."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from vllm_ascend_mtp.step.batch import Batch, cut
+from vllm_ascend_mtp.step.batch import cut
 from vllm_ascend_mtp.step.commit import count_accepted
 from vllm_ascend_mtp.step.packed import Share
 
@@ -38,8 +37,7 @@ def test_every_token_is_in_one_row_or_is_packed(seed):
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_pcp_ranks_share_a_prompt_or_each_take_all_of_it(ranks):
     counts = np.array([*range(1, 70), 4095])
-    batch = replace(Batch.blank(len(counts)), leading=counts)
-    shares = [Share.of(batch, rank, ranks) for rank in range(ranks)]
+    shares = [Share.of(counts, rank, ranks) for rank in range(ranks)]
     taken = Counter(token for share in shares for token in zip(*share.tokens(), strict=True))
     is_split = dict(zip(shares[0].owners, shares[0].is_split, strict=True))
     assert taken == {

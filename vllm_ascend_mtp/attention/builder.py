@@ -14,7 +14,7 @@ from vllm_ascend_mtp.attention import context
 from vllm_ascend_mtp.attention.budget import ABSORBED_WIDTH, Budget
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.plan import AttentionPlan, ContextChunk, Padding, PagedMetadata
-from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.shard import NO_SLOT, Shard
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.config.caches import has_int8_latents
 from vllm_ascend_mtp.graphs.acl import HostLengths
@@ -38,13 +38,15 @@ class Spans(NamedTuple):
     block_table: np.ndarray
 
 
-def plan_absorbed(slots: torch.Tensor, spans: Spans, visibility: Visibility) -> AttentionPlan:
+def plan_absorbed(
+    slots: np.ndarray, spans: Spans, visibility: Visibility, device: torch.device
+) -> AttentionPlan:
     """The spans as rows of the widest kind, with exact lengths.
 
     Padding leads, so that no row reads past its span. On a shard it trails, because there a row's
     own keys come apart from the cache, and must begin with its first query's.
     """
-    shard, counts, device = visibility.shard, spans.query_lens, slots.device
+    shard, counts = visibility.shard, spans.query_lens
     rows = -(-counts // ABSORBED_WIDTH)
     padded = rows * ABSORBED_WIDTH
     lead = (padded - counts) * (shard.size == 1)
@@ -57,11 +59,13 @@ def plan_absorbed(slots: torch.Tensor, spans: Spans, visibility: Visibility) -> 
     table = async_tensor_h2d(spans.block_table.repeat(rows, axis=0), device=device)
     told = HostLengths(lengths.tolist())
     paged = PagedMetadata(ABSORBED_WIDTH, table, told, None, sees_nothing, causal_mask(device))
-    plan = AttentionPlan(slots, paged)
-    if (padded > counts).any():
+    places = context.ranges(np.cumsum(padded) - padded + lead, counts)
+    padded_slots = np.full(len(offsets), NO_SLOT)
+    padded_slots[places] = slots
+    plan = AttentionPlan(async_tensor_h2d(padded_slots, device=device), paged)
+    if len(offsets) > len(places):
         firsts = np.cumsum(counts) - counts
         sources = firsts.repeat(padded) + offsets.clip(0, counts.repeat(padded) - 1)
-        places = context.ranges(np.cumsum(padded) - padded + lead, counts)
         plan.padding = Padding(*(async_tensor_h2d(at, device=device) for at in (sources, places)))
     return plan
 

@@ -21,7 +21,7 @@ from vllm_ascend_mtp.attention.backend import AscendBackend
 from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.attention.fused import Keys, Queries
 from vllm_ascend_mtp.attention.paged import attend_paged
-from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.plan import AttentionPlan, CacheFilled
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, gather, reserve_workspace
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.config.refusals import refuse_model
@@ -97,15 +97,12 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
         if (plan := attn_metadata) is None:
             reserve_workspace(query, GQA_HEAD_SIZE, self._budget)
             return output.zero_()
+        if plan.only_fills:
+            for tokens, part in plan.parts:
+                self._write(kv_cache, part, key[tokens], value[tokens])
+            raise CacheFilled
         out = plan.attend_by_parts(partial(self._begin, kv_cache), query, key, value)
         return output.copy_(out[..., : output.shape[-1]])
-
-    def remember(
-        self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, plan: AttentionPlan
-    ) -> None:
-        """Only writes the cache."""
-        for tokens, part in plan.parts:
-            self._write(kv_cache, part, _pad_heads(key[tokens]), _pad_heads(value[tokens]))
 
     def _begin(
         self,

@@ -14,10 +14,10 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_mtp.attention.budget import Budget
-from vllm_ascend_mtp.attention.fused import Keys, Queries, each, project_heads
+from vllm_ascend_mtp.attention.fused import Keys, Queries, project_heads
 from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.latents import latents_for
-from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.plan import AttentionPlan, CacheFilled
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, reserve_workspace
 from vllm_ascend_mtp.attention.prolog import Prolog, Quantized, fits_prolog
 from vllm_ascend_mtp.attention.sparse import SparseAttention
@@ -108,6 +108,9 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         plan = plans and plans[self.cache.latents.layer_name]
         if plan is None:
             out = self._profile(hidden_states, quantized)
+        elif plan.only_fills:
+            self._fill(positions, hidden_states, plan)
+            raise CacheFilled
         else:
             if plan.packed and self.prolog is not None and self.takes_int8:
                 quantized = quantized or torch_npu.npu_dynamic_quant(hidden_states)
@@ -115,21 +118,19 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             out = plan.attend_by_parts(self._begin, *inputs)
         return out.flatten(1) if skip_o_proj else self.parts.o_proj(out.flatten(1))[0]
 
-    def remember(
+    def _fill(
         self, positions: torch.Tensor, hidden_states: torch.Tensor, plan: AttentionPlan
     ) -> None:
-        """Only writes the caches."""
         parts = self.parts
         if self.prolog is not None:
             compressed = self.prolog.entry_down(*self.prolog.entry_down.prepare(hidden_states))
         elif self.q_lora_rank is None:
             compressed = parts.kv_a_proj_with_mqa(hidden_states)[0]
         else:
-            compressed = parts.fused_qkv_a_proj(hidden_states)[0][
-                :, self.q_lora_rank :
-            ].contiguous()
+            both = parts.fused_qkv_a_proj(hidden_states)[0]
+            compressed = both[:, self.q_lora_rank :].contiguous()
         for tokens, part in plan.parts:
-            _, cos_sin = self._write(compressed[tokens], positions[tokens], part)
+            _, cos_sin = self._write(part.pad(compressed[tokens]), positions[tokens], part)
             if self._sparse is not None and not self.skip_topk:
                 self._sparse.remember(hidden_states[tokens], cos_sin, part)
 
@@ -169,6 +170,12 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         positions: torch.Tensor,
         query_scaling: torch.Tensor | None,
     ) -> Callable[[], torch.Tensor]:
+        if plan.padding is not None:
+            if quantized is not None and self.takes_int8:
+                quantized = plan.pad(quantized[0]), plan.pad(quantized[1])
+            else:
+                hidden_states = plan.pad(hidden_states)
+            query_scaling = None if query_scaling is None else plan.pad(query_scaling)
         if self.prolog is not None and plan.reads_only_the_cache and query_scaling is None:
             queries = self._fuse(self.prolog, hidden_states, quantized, positions, plan)
             return lambda: self._attend_absorbed(queries, None, plan)
@@ -246,7 +253,8 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         rope = self.parts.rotary_emb
 
         def look_up() -> list[torch.Tensor]:
-            every = get_pcp_group().all_gather(positions, dim=0) if plan.split else positions
+            own = plan.pad(positions)
+            every = get_pcp_group().all_gather(own, dim=0) if plan.split else own
             halves = rope.cos_sin_cache.index_select(0, every)[:, None, None].chunk(2, dim=-1)
             return [torch.cat([half, half], dim=-1) for half in halves]
 
@@ -259,15 +267,10 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             assert plan.sparse is not None
             out = self._sparse.attend(queries, self.cache, plan.sparse, self.scale)
             return project_heads(out, self.value_up)
-        paged, padding, keys = plan.paged, plan.padding, None
-        assert paged is not None
-        if padding is not None:
-            queries = each(queries, padding.add)
-        if own is not None and paged.needs_own_keys:
-            latent, rope = own if padding is None else map(padding.add, own)
-            keys = Keys(latent, latent, rope)
-        out = project_heads(self.cache.attend(queries, keys, paged, self.scale), self.value_up)
-        return out if padding is None else padding.remove(out)
+        assert plan.paged is not None
+        keys = own and Keys(own[0], *own)
+        out = project_heads(self.cache.attend(queries, keys, plan.paged, self.scale), self.value_up)
+        return out if plan.padding is None else out.index_select(0, plan.padding.places)
 
     def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> Keys:
         products = (latent.squeeze(1)[None] @ weights.mT for weights in self._expansions)

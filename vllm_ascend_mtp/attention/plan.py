@@ -17,6 +17,10 @@ from vllm_ascend_mtp.graphs.acl import HostLengths
 Shared = TypeVar("Shared")
 
 
+class CacheFilled(Exception):
+    """Leaves a pass whose results nobody reads, whatever the model does around its attention."""
+
+
 @dataclass
 class PagedMetadata:
     """A step's `[rows, width]` queries, which read the paged cache."""
@@ -77,12 +81,6 @@ class Padding(NamedTuple):
     sources: torch.Tensor
     places: torch.Tensor
 
-    def add(self, tokens: torch.Tensor) -> torch.Tensor:
-        return tokens.index_select(0, self.sources)
-
-    def remove(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.index_select(0, self.places)
-
 
 @dataclass
 class SparseMetadata:
@@ -134,11 +132,15 @@ class AttentionPlan:
     padding: Padding | None = None
     packed: tuple[tuple[slice, AttentionPlan], ...] = ()
     """The parts that follow the rows in an eager pass, each with its tokens."""
+    only_fills: bool = False
+    """The layer writes its caches, and ends the pass with `CacheFilled`."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property
     def parts(self) -> list[tuple[slice, AttentionPlan]]:
-        return [(slice(0, len(self.slot_mapping)), self), *self.packed]
+        """A pass of packed tokens alone has no rows."""
+        rows = len(self.slot_mapping)
+        return [(slice(0, rows), self), *self.packed] if rows else list(self.packed)
 
     def attend_by_parts(
         self, begin: Callable[..., Callable[[], torch.Tensor]], *inputs: Any
@@ -155,6 +157,9 @@ class AttentionPlan:
             for tokens, part in reversed(self.parts)
         ]
         return join([begun.pop()() for _ in self.parts], len(inputs[0]))
+
+    def pad(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens if self.padding is None else tokens.index_select(0, self.padding.sources)
 
     def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
         """What the first layer that needs it makes for the rest."""

@@ -62,7 +62,10 @@ class Packed:
     """
 
     def __init__(self, batch: Batch, budget: Budget | None = None, at_least: int = 0) -> None:
-        pcp, counts = get_pcp_group(), batch.leading * batch.is_packed
+        self.is_alone = bool(len(batch) and batch.is_packed.all() and not at_least)
+        """The rows would hold only the prompts' last tokens. So those are packed too."""
+        pcp, counts = get_pcp_group(), (batch.leading + self.is_alone) * batch.is_packed
+        self._ends = batch.computed + counts
         absorbs = budget is not None and budget.absorbs(counts, batch.computed)
         self.batch, self._rank, ranks = batch, pcp.rank_in_group, pcp.world_size
         self._absorbed, self._counts = Share.of(counts * absorbs), np.where(absorbs, 0, counts)
@@ -81,18 +84,38 @@ class Packed:
         history = context.states.all_token_ids.gpu
         positions = self.batch.computed[owners] + offsets
         places = self.batch.indices[owners] * history.shape[1] + positions
+        # Nothing follows a prompt's last token yet. The first draft pass will redo its entry.
+        follows = positions + 1 < context.states.prefill_len.np[self.batch.indices[owners]]
         host = np.zeros((4, self.size), np.int64)
-        host[:, : len(owners)] = places, places + 1, positions, owners
+        host[:, : len(owners)] = places, places + follows, positions, owners
         device = async_tensor_h2d(host, device=context.device)
         input_ids, next_ids = history.view(-1).index_select(0, device[:2].flatten()).view(2, -1)
         return input_ids, next_ids, device[2].int(), device[3, : len(owners)]
+
+    def last_states(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Of each request's last token, from a pass of packed tokens alone."""
+        computed, requests = self.batch.computed, len(self.batch)
+        places = np.zeros((2, requests), np.int64)
+        for rank, (owners, offsets, counts, _) in enumerate(self.shares):
+            last = (computed - self._ends)[owners] + offsets + counts == 0
+            places[1, owners[last]] = rank * requests + owners[last]
+            if rank == self._rank:
+                places[0, owners[last]] = np.cumsum(counts)[last] - 1
+        own, among_all = async_tensor_h2d(places, device=hidden.device)
+        states = hidden.index_select(0, own)
+        if not self.is_split:
+            return states
+        return get_pcp_group().all_gather(states, dim=0).index_select(0, among_all)
 
     def add_to(self, plan: AttentionPlan, context: StepContext, cache: PagedCache) -> None:
         first, absorbed = len(plan.slot_mapping), self._absorbed
         middle, end = first + absorbed.size, first + self.size
         if absorbed.size:
-            slots = self._slots([absorbed], absorbed.size, cache, context.device)
-            part = plan_absorbed(slots, self._spans(absorbed, cache), cache.visibility)
+            slots, spans = (
+                self._slots([absorbed], absorbed.size, cache),
+                self._spans(absorbed, cache),
+            )
+            part = plan_absorbed(slots, spans, cache.visibility, context.device)
             plan.packed += ((slice(first, middle), part),)
         if self._counts.any():
             plan.packed += ((slice(middle, end), self._plan_dealt(end - middle, context, cache)),)
@@ -100,7 +123,8 @@ class Packed:
     def _plan_dealt(self, size: int, context: StepContext, cache: PagedCache) -> AttentionPlan:
         """Under PCP every rank caches the tokens of all, so the slots cover all."""
         own, visibility, device = self._dealt[self._rank], cache.visibility, context.device
-        plan = AttentionPlan(self._slots(self._dealt, size, cache, device), split=self.is_split)
+        slots = async_tensor_h2d(self._slots(self._dealt, size, cache), device=device)
+        plan = AttentionPlan(slots, split=self.is_split)
         spans = self._spans(own, cache)
         if visibility.sparse:
             planner = SparsePlanner(context.config, visibility.shard)
@@ -134,15 +158,13 @@ class Packed:
 
     def _spans(self, share: Share, cache: PagedCache) -> Spans:
         batch, owners = self.batch, share.owners
-        starts, prompt_ends = batch.computed[owners] + share.offsets, batch.computed + batch.leading
+        starts = batch.computed[owners] + share.offsets
         # Under DCP all ranks must gather the same context, though PCP's need different ones.
         gathers_all = share.is_split & (cache.visibility.shard.size > 1)
-        gathered = np.where(gathers_all, prompt_ends[owners], starts)
+        gathered = np.where(gathers_all, self._ends[owners], starts)
         return Spans(starts, share.counts, gathered, cache.tables.on_host[batch.indices[owners]])
 
-    def _slots(
-        self, shares: list[Share], size: int, cache: PagedCache, device: torch.device
-    ) -> torch.Tensor:
+    def _slots(self, shares: list[Share], size: int, cache: PagedCache) -> np.ndarray:
         """`size` for each share. Of a prompt that all ranks hold whole, the first one's count."""
         (visibility, tables, _), slots = cache, torch.full([len(shares), size], NO_SLOT)
         for rank, share in enumerate(shares):
@@ -153,4 +175,4 @@ class Packed:
                 written = (positions < tables.capacity(index).item()) & bool(is_split or rank == 0)
                 table = torch.from_numpy(tables.on_host[index])
                 run.copy_(visibility.shard.slots(positions, written, table, tables.block_size)[0])
-        return async_tensor_h2d(slots.flatten(), device=device)
+        return slots.flatten().numpy()

@@ -44,6 +44,10 @@ class Step:
     """On any DP rank. An arrival from a prefill server does not count."""
     in_halves: bool = False
 
+    @property
+    def samples(self) -> bool:
+        return self.eager is None or self.eager.samples
+
 
 class Pipeline:
     def __init__(self, context: StepContext, cache: PagedCache | None) -> None:
@@ -85,18 +89,20 @@ class Pipeline:
         """None if no DP rank has a token to run."""
         context, parallel = self.context, self.context.config.parallel_config
         batch = Batch.of(scheduled, context.states, self.sizes[-1])
-        packed_tokens = [0] * parallel.data_parallel_size
+        packed_tokens, alone = ([0] * parallel.data_parallel_size for _ in range(2))
         work, is_eager = None, False
         if holds_prefill := bool(batch.is_prefilling.any()):
             packed = Packed(batch, self._budget)
             work = EagerWork(packed, scores_prompts=scores_prompts(context, batch))
             if has_images(context, batch, scheduled):
                 work.images = scheduled.scheduled_encoder_inputs
-            packed_tokens[parallel.data_parallel_rank] = work.packed.size
-            is_eager = bool(work.packed.size or work.scores_prompts or work.images is not None)
+            packed_tokens[parallel.data_parallel_rank] = packed.size
+            alone[parallel.data_parallel_rank] = packed.is_alone
+            is_eager = bool(packed.size or work.scores_prompts or work.images is not None)
             only_arrivals = self._takes_arrivals and batch.samples.all() and not batch.leading.any()
             holds_prefill = is_eager or not only_arrivals
-        vote = agree(Vote(len(batch.rows.owners), is_eager, holds_prefill, packed_tokens), parallel)
+        rows, samples = len(batch.rows.owners), bool(batch.samples.any())
+        vote = agree(Vote(rows, is_eager, holds_prefill, samples, packed_tokens, alone), parallel)
         if not vote.rows:
             return None
         size = self.sizes[bisect_left(self.sizes, vote.rows)]
@@ -109,9 +115,10 @@ class Pipeline:
         step.in_halves = step.size in self._halved_sizes and not vote.holds_prefill
         if vote.is_eager:
             step.eager = work or EagerWork(Packed(batch))
+            step.eager.samples = vote.samples
             if parallel.data_parallel_size > 1:
-                tokens = torch.tensor(vote.packed_tokens) + step.size * context.width
-                step.eager.across_dp = DPMetadata(tokens)
+                in_rows = (1 - torch.tensor(vote.packed_alone)) * step.size * context.width
+                step.eager.across_dp = DPMetadata(in_rows + torch.tensor(vote.packed_tokens))
         return step
 
     def run_target(self, step: Step) -> None:
@@ -138,6 +145,11 @@ class Pipeline:
     ) -> tuple[torch.Tensor, LogprobsTensors | None]:
         """The requests' `StepBuffers.results`, which the next step overwrites, and logprobs."""
         live = self.live_rows(step)
+        if not step.samples:
+            live.results.zero_()[:, -1].copy_(live.nans)
+            computed = self.context.states.num_computed_tokens.gpu
+            computed.index_add_(0, live.inputs.indices, live.inputs.advance)
+            return live.results, None
         extras = SamplingExtras(self.context, step.batch, live, grammar)
         extras.before_sampling()
         forms, states = self.stages.samplings, self.context.sampler.sampling_states
@@ -145,7 +157,7 @@ class Pipeline:
         return live.results, extras.after_sampling()
 
     def finish(self, step: Step, sampling: Sampling) -> None:
-        for program in self.stages.after_target(sampling):
+        for program in self.stages.after_target(sampling) if step.samples else ():
             if program == (Stage.DRAFT,):
                 self._graph_lengths.before_drafting(step.batch, step.size)
             self.stages.run(self._rows[step.size, step.width], program)

@@ -50,15 +50,19 @@ class InOrder:
         counts = batch.leading + batch.query_lens
         firsts = np.concatenate([[0], np.cumsum(counts)])
         self._context, self._is_split = context, packed.is_split
-        self._pass_tokens = size * width + packed.size
-        # Where each token lies in the pass or, under PCP, in the ranks' passes end to end.
-        self._places = np.zeros(firsts[-1], np.int64)
-        in_rows = ranges(firsts[rows.owners] + rows.offsets, rows.query_lens)
-        self._places[in_rows] = ranges(np.arange(len(rows.owners)) * width, rows.query_lens)
-        for rank, share in enumerate(packed.shares):
+        in_rows = 0 if packed.is_alone else size * width
+        # For each PCP rank's pass, the place of each of its tokens in that order, or -1.
+        shares = packed.shares if packed.is_split else [packed.own]
+        passes = np.full((len(shares), in_rows + packed.size), -1)
+        if in_rows:
+            ordered = ranges(firsts[rows.owners] + rows.offsets, rows.query_lens)
+            passes[:, ranges(np.arange(len(rows.owners)) * width, rows.query_lens)] = ordered
+        for tokens, share in zip(passes, shares, strict=True):
             owners, offsets = share.tokens()
-            first = rank * self._pass_tokens + size * width
-            self._places[firsts[owners] + offsets] = first + np.arange(len(owners))
+            tokens[in_rows : in_rows + share.size] = firsts[owners] + offsets
+        self._sources = passes[get_pcp_group().rank_in_group * packed.is_split].clip(min=0)
+        self._places = np.zeros(firsts[-1], np.int64)
+        self._places[passes[passes >= 0]] = np.flatnonzero(passes >= 0)
         self._input_batch = SimpleNamespace(
             req_ids=batch.req_ids,
             idx_mapping=self._upload(batch.indices),
@@ -76,21 +80,16 @@ class InOrder:
         )
 
     def embed(self, input_ids: torch.Tensor, images: dict[str, list[int]]) -> torch.Tensor:
-        self._input_batch.input_ids = input_ids.index_select(0, self._upload(self._places))
+        self._input_batch.input_ids = self._ordered(input_ids)
         embeddings = self._context.model_state.prepare_inputs_embeds(
             images, self._input_batch, self._context.states
         )
-        sources = np.zeros(self._pass_tokens, np.int64)
-        sources[self._places] = np.arange(len(self._places))
-        return embeddings.index_select(0, self._upload(sources))
+        return embeddings.index_select(0, self._upload(self._sources))
 
     def logprobs(self, head: Head, hidden_states: torch.Tensor) -> dict[str, Any]:
         """As fields of vLLM's `ModelRunnerOutput`."""
         scorer, states = self._context.prompt_logprobs, self._context.states
-        if self._is_split:
-            hidden_states = get_pcp_group().all_gather(hidden_states, dim=0)
-        hidden_states = hidden_states.index_select(0, self._upload(self._places))
-        given = head, hidden_states, self._input_batch
+        given = head, self._ordered(hidden_states), self._input_batch
         return {
             "prompt_logprobs_dict": scorer.compute_prompt_logprobs(
                 *given,
@@ -102,6 +101,11 @@ class InOrder:
                 *given, states.prompt_len.np
             ),
         }
+
+    def _ordered(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self._is_split:
+            tokens = get_pcp_group().all_gather(tokens, dim=0)
+        return tokens.index_select(0, self._upload(self._places))
 
     def _upload(self, values: np.ndarray) -> torch.Tensor:
         return async_tensor_h2d(values, device=self._context.device)

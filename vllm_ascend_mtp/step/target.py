@@ -10,6 +10,7 @@ import torch
 from vllm.distributed import get_pcp_group
 from vllm.forward_context import DPMetadata
 
+from vllm_ascend_mtp.attention.fused import join
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.sampling.indexing import read_clamped
@@ -31,6 +32,8 @@ class EagerWork:
     images: dict[str, list[int]] | None = None
     """Those still to be encoded, if the step has any image tokens."""
     scores_prompts: bool = False
+    samples: bool = True
+    """False if every DP rank is idle or in mid-prompt. The step then has no logits or drafts."""
     prompt_logprobs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -60,13 +63,21 @@ class Target:
         self, rows: StepBuffers, lengths: HostLengths | None, work: EagerWork, drafter: Drafter
     ) -> None:
         """The same rows, with the packed tokens behind them in the one pass."""
-        context, packed, in_rows = self._context, work.packed, rows.positions.numel()
+        context, packed, cache = self._context, work.packed, self._forward.cache
         plan = self._prepare(rows, lengths)
         input_ids, next_ids, positions, owners = packed.upload(context)
-        input_ids = torch.cat([rows.input_ids.flatten(), input_ids])
-        positions = torch.cat([rows.positions.flatten(), positions])
-        if plan is not None and self._forward.cache is not None and packed.size:
-            packed.add_to(plan, context, self._forward.cache)
+        if in_rows := 0 if packed.is_alone else rows.positions.numel():
+            following = rows.input_ids  # Any will do where the first draft pass redoes the rows.
+            if not work.samples:
+                history, indices = context.states.all_token_ids.gpu, rows.inputs.indices[:, None]
+                following = read_clamped(history, indices, rows.positions + 1) * rows.in_query
+            input_ids = torch.cat([rows.input_ids.flatten(), input_ids])
+            next_ids = torch.cat([following.flatten(), next_ids])
+            positions = torch.cat([rows.positions.flatten(), positions])
+        elif plan is not None:
+            plan = AttentionPlan(plan.slot_mapping[:0])
+        if plan is not None and cache is not None:
+            packed.add_to(plan, context, cache)
         embeddings = {}
         if work.images is not None:
             in_order = InOrder(context, packed, len(rows.positions))
@@ -74,7 +85,11 @@ class Target:
         hidden = self._pass(plan, input_ids, positions, work.across_dp, **embeddings)
         if hidden is None:
             return
-        self._gather(rows, hidden[:in_rows])
+        states = hidden[:in_rows]
+        if packed.is_alone:
+            states = torch.zeros_like(rows.hidden_states)
+            states[: len(packed.batch), 0] = packed.last_states(hidden)
+        self._gather(rows, states.flatten(0, -2), work.samples)
 
         nans = torch.zeros_like(rows.nans)
         if len(owners):
@@ -84,7 +99,6 @@ class Target:
             if work.scores_prompts:
                 in_order = InOrder(context, packed, len(rows.positions))
                 work.prompt_logprobs = in_order.logprobs(head, hidden)
-        next_ids = torch.cat([rows.input_ids.flatten(), next_ids])
         drafter.fill_cache(plan, next_ids, positions, hidden, work.across_dp)
 
     def _pass(self, plan: AttentionPlan | None, *args: Any, **inputs: Any) -> torch.Tensor | None:
@@ -107,17 +121,18 @@ class Target:
         rows.input_ids.copy_(tokens * in_query)
         return self._forward.plan(inputs, lengths, rows.positions, in_query)
 
-    def _gather(self, rows: StepBuffers, hidden: torch.Tensor) -> None:
+    def _gather(self, rows: StepBuffers, hidden: torch.Tensor, samples: bool = True) -> None:
         """Only the requests' last rows get logits."""
         rows.hidden_states.flatten(0, 1).copy_(hidden)
-        logits = rows.logits.flatten(0, 1)
-        logits.copy_(self._context.model.compute_logits(hidden[: len(logits)]))
+        logits, spoiled = rows.logits.flatten(0, 1), []
+        if last := len(logits) * samples:
+            logits.copy_(self._context.model.compute_logits(hidden[:last]))
+            spoiled.append(_has_nan(hidden[:last]) | _has_nan(logits))
         # A NaN earlier in a prompt spoils the cache, even if no logit shows it.
-        spoiled = _has_nan(hidden[: len(logits)]) | _has_nan(logits)
-        if len(hidden) > len(logits):
-            spoiled = torch.cat([spoiled, _has_nan(hidden[len(logits) :])])
-        by_row = (spoiled.view_as(rows.positions) & rows.in_query).sum(1, dtype=torch.int32)
-        rows.nans.zero_().index_add_(0, rows.inputs.owners, by_row)
+        if len(hidden) > last:
+            spoiled.append(_has_nan(hidden[last:]))
+        by_row = join(spoiled, len(hidden)).view_as(rows.positions) & rows.in_query
+        rows.nans.zero_().index_add_(0, rows.inputs.owners, by_row.sum(1, dtype=torch.int32))
         if self._never_sampled is not None:
             rows.logits.masked_fill_(self._never_sampled, float("-inf"))
 

@@ -13,15 +13,19 @@ class Vote(NamedTuple):
     rows: int
     is_eager: bool
     holds_prefill: bool
+    samples: bool
     packed_tokens: list[int]
-    """By DP rank."""
+    """By DP rank, like the next."""
+    packed_alone: list[int]
 
 
 def agree(own: Vote, parallel: ParallelConfig) -> Vote:
     """The largest of every rank's wishes. Only the hosts take part."""
     if parallel.data_parallel_size == 1:
         return own
-    votes = torch.tensor([*own[:-1], *own.packed_tokens], dtype=torch.int32)
+    *flags, packed_tokens, packed_alone = own
+    votes = torch.tensor([*flags, *packed_tokens, *packed_alone], dtype=torch.int32)
     torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX, get_dp_group().cpu_group)
-    rows, is_eager, holds_prefill, *packed_tokens = votes.tolist()
-    return Vote(rows, bool(is_eager), bool(holds_prefill), packed_tokens)
+    rows, is_eager, holds_prefill, samples = votes[: len(flags)].tolist()
+    by_rank = votes[len(flags) :].view(2, -1).tolist()
+    return Vote(rows, bool(is_eager), bool(holds_prefill), bool(samples), *by_rank)

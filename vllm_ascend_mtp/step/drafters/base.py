@@ -30,7 +30,7 @@ class Drafter:
         hidden_states: torch.Tensor,
         across_dp: DPMetadata | None,
     ) -> None:
-        """For the packed tokens of an eager pass, which `draft` does not see."""
+        """For an eager pass. `draft` sees only its rows, and only in a step that samples."""
 
     def _store(self, last_rows: StepBuffers, drafts: torch.Tensor) -> None:
         inputs, limit = last_rows.inputs, self._context.states.vocab_size - 1

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import torch
 from typing_extensions import override
 from vllm.forward_context import DPMetadata
 
-from vllm_ascend_mtp.attention.plan import AttentionPlan
+from vllm_ascend_mtp.attention.plan import AttentionPlan, CacheFilled
 from vllm_ascend_mtp.attention.sparse import drafts_share_selection
 from vllm_ascend_mtp.sampling.indexing import read_clamped
 from vllm_ascend_mtp.step.buffers import StepBuffers
@@ -61,8 +63,11 @@ class MtpDrafter(Drafter):
         hidden_states: torch.Tensor,
         across_dp: DPMetadata | None,
     ) -> None:
-        """The plan covers the rows too, whose entries the first pass will write again."""
-        self._pass(plan, next_ids, positions, hidden_states, across_dp)
+        """The pass ends at the cache, so it neither attends nor calls an expert."""
+        plan = plan or AttentionPlan(next_ids[:0])  # The memory profile has no cache to write.
+        plan.only_fills = True
+        with suppress(CacheFilled):
+            self._pass(plan, next_ids, positions, hidden_states, across_dp)
 
     def _first_pass(
         self, rows: StepBuffers, lengths: DeviceLengths
