@@ -9,13 +9,13 @@ from operator import itemgetter
 import torch
 import torch_npu
 from vllm.config import VllmConfig
-from vllm.distributed import get_pcp_group, get_tp_group
+from vllm.distributed import get_pcp_group
 from vllm.model_executor.layers.mla import MLAModules
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_mtp.attention import sparse_context, sparse_shards
 from vllm_ascend_mtp.attention.builder import cache_shard
-from vllm_ascend_mtp.attention.fused import Queries, each, join, pad_heads, project_heads
+from vllm_ascend_mtp.attention.fused import Queries, each, join, pad_heads
 from vllm_ascend_mtp.attention.indexer import (
     NO_ENTRY,
     Angles,
@@ -30,6 +30,7 @@ from vllm_ascend_mtp.attention.indexer import (
 from vllm_ascend_mtp.attention.latents import Latents
 from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata, SparsePrefill
 from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
+from vllm_ascend_mtp.attention.token_split import attend_by_heads
 from vllm_ascend_mtp.config.caches import is_int8_indexer
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES, MLA_SIZES
 from vllm_ascend_mtp.graphs.streams import side_by_side
@@ -70,11 +71,8 @@ class SparseAttention:
         """Writes the indexer's keys, if the layer has one."""
         if (projections := self._projections) is None:
             return
-        places = plan.places(self._indexer.cache.entries.shape[1])
-        keys = projections.keys(hidden_states, self._angles(cos_sin, len(hidden_states), plan))
-        if plan.split:
-            keys = get_pcp_group().all_gather(keys, dim=0)
-        self._indexer.remember(keys[: len(places)], places[: len(keys)])
+        angles = plan.once("key angles", lambda: Angles.of(cos_sin[0], cos_sin[1], heads=1))
+        self._remember(projections.keys(hidden_states, angles), plan)
 
     def select_beside(
         self,
@@ -93,10 +91,10 @@ class SparseAttention:
         assert metadata is not None
         # Both streams read these, so they are made before the two part.
         plan.places(self._indexer.cache.entries.shape[1])
-        angles = self._angles(cos_sin, metadata.num_tokens, plan)
+        angles = plan.once("angles", lambda: projections.angles(*cos_sin))
 
         def remember() -> torch.Tensor:
-            self.remember(hidden_states, cos_sin, plan)
+            self._remember(projections.keys(hidden_states, angles), plan)
             return self._weights(hidden_states)
 
         def ask() -> tuple[Queries, torch.Tensor]:
@@ -140,11 +138,10 @@ class SparseAttention:
         if metadata.owners is not None:
             return sparse_shards.attend(queries, cache, metadata, scale)
         query, rope, _ = pad_heads(queries)
-        key, value, key_rope = cache.keys
-        if metadata.gathered is not None:  # The keys are the values, and are gathered once.
-            key, value, key_rope = each(cache.keys, functools.cache(self._reader(metadata)))
+        read, (latents, _, key_rope) = self._reader(metadata), cache.keys
+        latents = read(latents)
         assert rope is not None
-        given = key, value, metadata.selection, scale
+        given = latents, latents, metadata.selection, scale
         options = {
             "block_table": metadata.block_table,
             "actual_seq_lengths_query": metadata.query_ends,
@@ -159,7 +156,7 @@ class SparseAttention:
             )
         else:
             out = torch_npu.npu_sparse_flash_attention(
-                query, *given, query_rope=rope, key_rope=key_rope, **options
+                query, *given, query_rope=rope, key_rope=read(key_rope), **options
             )[0]
         return out[:, : queries.query.shape[1]]
 
@@ -174,9 +171,6 @@ class SparseAttention:
     ) -> torch.Tensor:
         """Takes queries that are not yet absorbed, and gives the heads' values."""
 
-        def absorbed(some: Queries) -> Queries:
-            return some._replace(query=project_heads(some.query, key_up))
-
         def attend(own: Queries) -> torch.Tensor:
             assert prefill.selection is not None
             outputs = []
@@ -186,14 +180,8 @@ class SparseAttention:
             return join(outputs, len(own.query))
 
         queries = each(queries, itemgetter(prefill.tokens))
-        if (split := prefill.split) is None:
-            return project_heads(attend(absorbed(queries)), value_up)
-        if not _weights_move_less(split.dealt.shape[1], key_up, value_up):
-            out = attend(each(absorbed(queries), split.by_tokens))
-            return project_heads(split.by_heads(out), value_up)
-        key_up, value_up = (get_tp_group().all_gather(up, dim=0) for up in (key_up, value_up))
-        out = attend(absorbed(each(queries, split.by_tokens)))
-        return split.by_heads(project_heads(out, value_up))
+        form = attend_by_heads if prefill.split is None else prefill.split.attend
+        return form(attend, queries, key_up, value_up)
 
     def reserve_workspace(self, queries: torch.Tensor) -> None:
         """For vLLM's memory profile, which runs no attention.
@@ -211,12 +199,10 @@ class SparseAttention:
             size += entry * max(copied, planner.most_gathered + 2 * planner.most_sent)
         queries.new_empty(size + ATTENTION_WORKSPACE_BYTES // queries.element_size())
 
-    def _angles(self, cos_sin: list[torch.Tensor], tokens: int, plan: AttentionPlan) -> Angles:
-        projections = self._projections
-        assert projections is not None
-        return plan.once(
-            ("angles", tokens), lambda: projections.angles(*(part[:tokens] for part in cos_sin))
-        )
+    def _remember(self, keys: torch.Tensor, plan: AttentionPlan) -> None:
+        if plan.split:
+            keys = get_pcp_group().all_gather(keys, dim=0)
+        self._indexer.remember(keys, plan.places(self._indexer.cache.entries.shape[1]))
 
     def _weights(self, hidden_states: torch.Tensor) -> torch.Tensor:
         assert self._projections is not None
@@ -243,9 +229,3 @@ def _runs(prefill: SparsePrefill) -> Iterator[tuple[slice, SparseMetadata]]:
     for run in prefill.runs:
         yield slice(first, first + run.num_tokens), run
         first += run.num_tokens
-
-
-def _weights_move_less(share: int, key_up: torch.Tensor, value_up: torch.Tensor) -> bool:
-    """Heads are narrower outside the latent space, but to trade them there takes all weights."""
-    (_, nope, latent), value = key_up.shape, value_up.shape[-1]
-    return latent * (nope + value) < share * (2 * latent - nope - value)

@@ -21,11 +21,16 @@ def blocks_at_a_time(block_size: int, shard: Shard) -> int:
 def gather(cache: Tensor, blocks: Tensor, shard: Shard) -> Tensor:
     """The ranks' parts of `blocks[i]` become blocks `i * ranks` and on, in order of position."""
     whole = cache.new_empty(len(blocks) * shard.size, *cache.shape[1:])
-    step, run = blocks_at_a_time(cache.shape[1], shard), shard.interleave * cache.shape[-1]
+    step = blocks_at_a_time(cache.shape[1], shard)
     for some, part in zip(blocks.split(step), whole.split(step * shard.size), strict=True):
-        by_rank = get_dcp_group().all_gather(cache.index_select(0, some), dim=0)
-        part.view(-1, shard.size, run).copy_(by_rank.view(shard.size, -1, run).transpose(0, 1))
+        in_order(get_dcp_group().all_gather(cache.index_select(0, some), dim=0), shard, part)
     return whole
+
+
+def in_order(by_rank: Tensor, shard: Shard, out: Tensor) -> Tensor:
+    run = shard.interleave * out.shape[-1]
+    out.view(-1, shard.size, run).copy_(by_rank.view(shard.size, -1, run).transpose(0, 1))
+    return out
 
 
 def groups(table: np.ndarray, counts: np.ndarray, room: int) -> Iterator[tuple[slice, np.ndarray]]:

@@ -14,12 +14,20 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_ascend_mtp.attention import sparse_context
 from vllm_ascend_mtp.attention.plan import SparseMetadata, SparsePrefill
 from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.sparse_shards import TOKENS_AT_A_TIME
 from vllm_ascend_mtp.attention.token_split import Deal, TokenSplit, all_to_all
 from vllm_ascend_mtp.config.limits import MLA_SIZES
+from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
     from vllm_ascend_mtp.attention.builder import Spans
+
+
+def token_shares(config: VllmConfig) -> int:
+    """How many TP ranks split the packed tokens between them."""
+    splits = is_sparse(config.model_config) and Settings.of(config).enable_dsa_cp
+    return config.parallel_config.tensor_parallel_size if splits else 1
 
 
 class SparsePlanner:
@@ -27,7 +35,7 @@ class SparsePlanner:
         parallel, requests = config.parallel_config, config.scheduler_config.max_num_seqs
         self._config, self._shard = config, shard
         self._has_pcp = parallel.prefill_context_parallel_size > 1
-        self.shares = parallel.tensor_parallel_size if Settings.of(config).enable_dsa_cp else 1
+        self.shares = token_shares(config)
         self.most_repeated = (self.shares > 1) * 2 * self.shares * requests * (1 + self._has_pcp)
         """The tokens that a deal can add, by giving some to several ranks."""
         block_size = config.cache_config.block_size
@@ -73,16 +81,22 @@ class SparsePlanner:
     def warm_up(self, device: torch.device) -> None:
         """Messages as large as any that a plan can call for."""
         config, model = self._config, self._config.model_config
+        heads, entry = (
+            model.get_num_attention_heads(config.parallel_config),
+            sum(MLA_SIZES.values()),
+        )
 
-        def latents(*shape: int) -> torch.Tensor:
-            return torch.zeros(*shape, MLA_SIZES["kv_lora_rank"], dtype=model.dtype, device=device)
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(*shape, dtype=model.dtype, device=device)
 
         if self.shares > 1:
             tokens = config.scheduler_config.max_num_batched_tokens + self.most_repeated
-            heads = model.get_num_attention_heads(config.parallel_config)
-            all_to_all(latents(self.shares, cdiv(tokens, self.shares), heads))
+            all_to_all(zeros(self.shares, cdiv(tokens, self.shares), heads * entry))
         if self._shard.size > 1:
-            get_dcp_group().all_gather(latents(self.most_sent // self._shard.size), dim=0)
+            # A token that reads the shards sends its queries, or its candidates' fp32 scores.
+            copied = TOKENS_AT_A_TIME * max(heads * entry, 2 * model.hf_text_config.index_topk)
+            gathered = self.most_sent // self._shard.size * entry
+            get_dcp_group().all_gather(zeros(max(copied, gathered)), dim=0)
 
     def _groups_to_gather(self, spans: Spans) -> list[tuple[slice, np.ndarray]]:
         """There are none where copying out each token's selection moves fewer entries.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,10 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 
 from vllm_ascend_mtp.attention.context import ranges
+from vllm_ascend_mtp.attention.fused import Queries, each, project_heads
+
+Attend = Callable[[Queries], Tensor]
+"""Attention in the latent space."""
 
 
 class Deal(NamedTuple):
@@ -48,15 +53,37 @@ class TokenSplit(NamedTuple):
     def own(self, tokens: Tensor) -> Tensor:
         return tokens.index_select(0, self.dealt[get_tp_group().rank_in_group])
 
-    def by_tokens(self, own_heads: Tensor) -> Tensor:
+    def attend(self, attend: Attend, queries: Queries, key_up: Tensor, value_up: Tensor) -> Tensor:
+        """As `attend_by_heads`, but `attend` gets all heads of this rank's share."""
+        if _weights_move_less(self.dealt.shape[1], key_up, value_up):
+            ups = (get_tp_group().all_gather(up, dim=0) for up in (key_up, value_up))
+            return self._by_heads(attend_by_heads(attend, each(queries, self._by_tokens), *ups))
+
+        def on_share(absorbed: Queries) -> Tensor:
+            return self._by_heads(attend(each(absorbed, self._by_tokens)))
+
+        return attend_by_heads(on_share, queries, key_up, value_up)
+
+    def _by_tokens(self, own_heads: Tensor) -> Tensor:
         """`[tokens, heads of a rank, D]` to `[share, heads, D]`."""
         outgoing = own_heads.index_select(0, self.dealt.flatten()).unflatten(0, self.dealt.shape)
         return all_to_all(outgoing).transpose(0, 1).contiguous().flatten(1, 2)
 
-    def by_heads(self, own_tokens: Tensor) -> Tensor:
+    def _by_heads(self, own_tokens: Tensor) -> Tensor:
         outgoing = own_tokens.unflatten(1, (len(self.dealt), -1)).transpose(0, 1).contiguous()
         return all_to_all(outgoing).flatten(0, 1).index_select(0, self.places)
 
 
+def attend_by_heads(attend: Attend, queries: Queries, key_up: Tensor, value_up: Tensor) -> Tensor:
+    out = attend(queries._replace(query=project_heads(queries.query, key_up)))
+    return project_heads(out, value_up)
+
+
 def all_to_all(outgoing: Tensor) -> Tensor:
     return get_tp_group().device_communicator.all_to_all_single(outgoing)
+
+
+def _weights_move_less(share: int, key_up: Tensor, value_up: Tensor) -> bool:
+    """Heads are narrower outside the latent space, but to trade them there takes all weights."""
+    (_, nope, latent), value = key_up.shape, value_up.shape[-1]
+    return latent * (nope + value) < share * (2 * latent - nope - value)

@@ -27,6 +27,7 @@ from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.prefill import Entries
 from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
+from vllm_ascend_mtp.attention.sparse_prefill import token_shares
 from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
@@ -74,7 +75,10 @@ def latent(bench: Bench) -> None:
 
     bench.begin("The batched matmul")
     key_up = bench.random(heads, nope, width)
-    for weight in key_up, bench.random(heads, width, text.v_head_dim):
+    weights = [key_up, bench.random(heads, width, text.v_head_dim)]
+    if (shares := token_shares(bench.config)) > 1:
+        weights += [bench.random(shares * heads, *weight.shape[1:]) for weight in weights]
+    for weight in weights:
         x = bench.random(TOKENS, *weight.shape[:2])
         bench.expect(project_heads(put(x), put(weight)), torch.einsum("tha,hab->thb", x, weight))
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vllm_ascend_mtp.attention.fused import FULL_MASK, Keys, Queries
 from vllm_ascend_mtp.attention.paged import over_own
+from vllm_ascend_mtp.attention.shard import Shard
+from vllm_ascend_mtp.attention.sparse_context import in_order
 from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
 from vllm_ascend_mtp.tools.doctor.cases.formulas import (
     attend,
@@ -20,6 +22,7 @@ from vllm_ascend_mtp.tools.doctor.cases.formulas import (
 
 _WIDTH, _HEADS, _TOP_K, _BLOCK_SIZE, _SCALE = 4, 4, 32, 128, 0.1
 _COPIES, _WINNERS = 2048, 1100
+_ALL_HEADS = 128
 # The second request has fewer keys than the top k.
 _LENGTHS = 600, 9
 _TOKENS, _BLOCKS = _WIDTH * len(_LENGTHS), 5 * len(_LENGTHS)
@@ -80,11 +83,11 @@ def _expect_index(query: Tensor, keys: Tensor, weights: Tensor, table: Tensor, *
     return chosen
 
 
-def _attention_inputs(_: int) -> Inputs:
+def _attention_inputs(_: int, heads: int = _HEADS) -> Inputs:
     chosen = torch.full((_TOKENS, 1, _TOP_K), -1, dtype=torch.int32)
     for token, (row,) in enumerate(chosen):
         row[: _seen(token)] = torch.randperm(_seen(token))[:_TOP_K]
-    queries = {"query": half(_TOKENS, _HEADS, 512), "query_rope": half(_TOKENS, _HEADS, 64)}
+    queries = {"query": half(_TOKENS, heads, 512), "query_rope": half(_TOKENS, heads, 64)}
     pages = _BLOCKS, _BLOCK_SIZE, 1
     return (
         _paging()
@@ -120,8 +123,8 @@ def _expect_attention(query: Tensor, latents: Tensor, chosen: Tensor, **more: Te
     return torch.cat(outs)
 
 
-def _packed_inputs(trial: int) -> Inputs:
-    inputs = _attention_inputs(trial)
+def _packed_inputs(trial: int, heads: int = _HEADS) -> Inputs:
+    inputs = _attention_inputs(trial, heads)
     del inputs["latents"], inputs["ropes"]
     return inputs | {"rows": packed(_BLOCKS, _BLOCK_SIZE, 1)}
 
@@ -193,11 +196,42 @@ def _expect_from_copies(query: Tensor, latents: Tensor, **more: Tensor) -> Outpu
     return tuple(part[None] for part in results)
 
 
+def _context_inputs(_: int) -> Inputs:
+    """The caches of an indexer, of int8 rows and of an int8 indexer's scales."""
+    forms = {"keys": (128, torch.bfloat16), "rows": (656, torch.int8), "scales": (1, torch.float16)}
+    return {
+        name: torch.randint(-127, 128, (_BLOCKS, _BLOCK_SIZE, 1, width), dtype=dtype)
+        for name, (width, dtype) in forms.items()
+    }
+
+
+def _order_context(**caches: Tensor) -> Outputs:
+    return tuple(in_order(part, Shard(2), torch.empty_like(part)) for part in caches.values())
+
+
+def _expect_in_order(**caches: Tensor) -> Outputs:
+    return tuple(torch.stack(part.chunk(2), dim=2).view_as(part) for part in caches.values())
+
+
 CASES = [
     Case("sparse MLA, indexer", _indexer_inputs, partial(_index, False), _expect_index),
     Case("sparse MLA, int8 indexer", _indexer_inputs, partial(_index, True), _expect_index),
     Case("sparse MLA, attention", _attention_inputs, _attend_sparsely, _expect_attention),
     Case("sparse MLA, int8 attention", _packed_inputs, _attend_to_packed, _expect_from_packed),
+    Case(
+        "sparse MLA, attention of all heads",
+        partial(_attention_inputs, heads=_ALL_HEADS),
+        _attend_sparsely,
+        _expect_attention,
+        graphs=(),
+    ),
+    Case(
+        "sparse MLA, int8 attention of all heads",
+        partial(_packed_inputs, heads=_ALL_HEADS),
+        _attend_to_packed,
+        _expect_from_packed,
+        graphs=(),
+    ),
     Case(
         "sparse MLA, packing of int8 rows",
         lambda _: {"latents": half(_TOKENS, 512), "ropes": half(_TOKENS, 64)},
@@ -209,4 +243,7 @@ CASES = [
     _write("write of int8 rows", torch.int8, 1, 656),
     _write("write of the indexer's scales", torch.float16, 1),
     Case("sparse MLA, masked copies, DCP", _copies_inputs, _attend_to_copies, _expect_from_copies),
+    Case(
+        "sparse MLA, gathered context, DCP", _context_inputs, _order_context, _expect_in_order, ()
+    ),
 ]
