@@ -20,6 +20,7 @@ from vllm_ascend_mtp.attention.paged import over_cache, over_own
 from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata, SparseMetadata
 from vllm_ascend_mtp.attention.prefill import attend_prefill, gather
 from vllm_ascend_mtp.attention.sparse import SparseAttention
+from vllm_ascend_mtp.attention.sparse_prefill import token_shares
 from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.attention.window import Window
 from vllm_ascend_mtp.config.caches import has_int8_latents
@@ -160,13 +161,15 @@ def selected(bench: Bench) -> None:
     best = bench.random(*visible.shape).masked_fill(~visible, -torch.inf).topk(top_k)
     seen = torch.zeros_like(visible).scatter(-1, best.indices, True) & visible
     selection = best.indices.masked_fill(best.values.isinf(), -1).view(2 * width, 1, top_k)
-    ends, queries = torch.tensor([width, 2 * width]), _queries(bench, 2, width, bench.heads)
+    ends = torch.tensor([width, 2 * width])
     rows = SparseMetadata(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
     rows.selection = bench.put(selection.int())
-    tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
     layer: Any = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")
-    out = layer.attend(tokens, SimpleNamespace(keys=cache), rows, _SCALE).unflatten(0, (2, width))
-    _expect(bench, out, queries, entries, seen)
+    for shares in sorted({1, token_shares(bench.config)}):  # A share of a prompt has all heads.
+        queries = _queries(bench, 2, width, shares * bench.heads)
+        tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
+        out = layer.attend(tokens, SimpleNamespace(keys=cache), rows, _SCALE)
+        _expect(bench, out.unflatten(0, (2, width)), queries, entries, seen)
 
 
 def tower(bench: Bench) -> None:

@@ -77,7 +77,7 @@ def _local_checks(config: VllmConfig) -> list[Check]:
         attention.merge: sharded or not sparse,
         attention.paged: not sparse,
         attention.prefill: not sparse,
-        attention.selected: sparse and not sharded,
+        attention.selected: sparse,
         attention.masked_copies: sparse and sharded,
         attention.tower: images and images.get_limit_per_prompt("image"),
         experts.local: model.is_moe,

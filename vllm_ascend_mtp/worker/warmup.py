@@ -10,7 +10,9 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 
-from vllm_ascend_mtp.attention.builder import context_workspace
+from vllm_ascend_mtp.attention.builder import cache_shard, context_workspace
+from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
+from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.moe.layer import AscendMoERunner
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.packed import Packed
@@ -53,7 +55,9 @@ def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
             layer.warm_up(tokens)
             break
     get_pcp_group().all_gather(_hidden_states(pipeline, tokens), dim=0)
-    if (dcp := get_dcp_group()).world_size > 1:
+    if is_sparse(context.config.model_config):
+        SparsePlanner(context.config, cache_shard(context.config)).warm_up(context.device)
+    elif (dcp := get_dcp_group()).world_size > 1:
         specs = cache.kv_cache_groups[0].kv_cache_specs.values()
         # One layer's entry: K and V in one page, or MLA's two caches with a page size each.
         entry_bytes = sum({spec.page_size_bytes // spec.block_size for spec in specs})
