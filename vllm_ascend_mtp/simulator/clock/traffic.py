@@ -201,7 +201,7 @@ class Meter:
         call.name = call["call"].split()[0].removesuffix("_into_tensor")
         call.name = call.name.removesuffix("_tensor").removesuffix("_single")
         ranks = max(len(call["targets"]), len(call["sources"]))
-        self._send(call, call.name, ranks, call.bytes["sent"])
+        self._send(call, call.name, ranks, call.bytes.get("sent", 0))  # A receiver sends nothing.
 
     def _send(self, call: Call, kind: str, ranks: int, size: float) -> None:
         call.ranks, call.sent = ranks, size
