@@ -15,6 +15,7 @@ from vllm.config import replace as replace_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES
 from vllm_ascend_mtp.config.refusals import refuse
@@ -55,7 +56,8 @@ class ModelSlimLoader(DefaultModelLoader):
         checkpoint = Checkpoint(Path(self._folder))
         drafts = model_config.architecture in MTP_ARCHITECTURES
         self._plan(model, checkpoint, drafts)
-        ours = [name for name in checkpoint.own_names if self._is_ours(name, drafts)]
+        here = (name for name in checkpoint.own_names if not is_pp_missing_parameter(name, model))
+        ours = [name for name in here if self._is_ours(name, drafts)]
         refuse_strays(checkpoint, ours, self._stored)
         _load_cache_scales(model, checkpoint)
         self._files = checkpoint.files_with(self._stored)

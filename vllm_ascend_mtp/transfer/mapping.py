@@ -15,12 +15,14 @@ from vllm_ascend_mtp.attention.shard import Shard
 
 @dataclass(frozen=True)
 class Holding:
-    """One rank's part of every cache. MLA's has one head, which each rank holds."""
+    """One rank's part of each cache of its stage. MLA's has one head, which each rank holds."""
 
     first_head: int = 0
     heads: int = 1
     dcp_size: int = 1
     dcp_rank: int = 0
+    stage: int = 0
+    """Of P's pipeline. Ranks of two stages hold different layers, so neither is a replica."""
 
     @property
     def blocks(self) -> Shard:

@@ -1,12 +1,14 @@
 """What the plugin adds to the messages of vLLM's Mooncake connector."""
 
 import hashlib
+from collections import ChainMap
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
     MooncakeConnectorMetadata,
@@ -18,8 +20,10 @@ from vllm_ascend_mtp.attention.mla_cache import CacheLayer
 from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.transfer.mapping import Layout
 
-VERSION = 1
-"""Of the three messages. One without a version is of version 0, which differs in nothing else."""
+VERSION = 2
+"""The latest that is understood. It adds a pipeline's stages to a layout."""
+PLAIN_VERSION = 1
+"""Sent where there are no stages, so older peers are served. Version 0 lacks only the number."""
 _SAMPLED_WEIGHTS = 16
 
 
@@ -28,6 +32,20 @@ def require_known(version: int, sender: str) -> None:
         raise ValueError(
             f"the {sender} server's messages have version {version}, and its peer knows those up "
             f"to {VERSION}. Run the same release of vllm-ascend-mtp on both"
+        )
+
+
+def version_for(prefill: Layout) -> int:
+    return VERSION if any(holding.stage for holding in prefill) else PLAIN_VERSION
+
+
+def require_able(decode_version: int, prefill: Layout) -> None:
+    """A peer of version 0 checks no version, and would take stages for replicas."""
+    require_known(decode_version, "decode")
+    if max(decode_version, PLAIN_VERSION) < version_for(prefill):
+        raise ValueError(
+            f"the decode server's messages have version {decode_version}, which cannot pull from "
+            "a pipeline. Run the same release of vllm-ascend-mtp on both"
         )
 
 
@@ -49,18 +67,19 @@ class Identity:
         """
         described = config.model_config
         rope = getattr(described.hf_text_config, "rope_parameters", None) or {}
-        samples = [
-            _sample(weight)
-            for name, weight in sorted(model.named_parameters())
+        samples = {
+            name: _sample(weight).tolist()
+            for name, weight in model.named_parameters()
             if name.endswith(".weight") and ".experts." not in name
-        ]
-        facts = described.architectures, sorted(rope.items()), torch.cat(samples).tolist()
+        }
+        values = [value for _, sample in _of_all_stages(samples) for value in sample]
+        facts = described.architectures, sorted(rope.items()), values
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
         return cls(
             str(described.dtype).removeprefix("torch.") + _int8_caches(config),
             config.cache_config.block_size,
             get_tp_group().broadcast_object(f"{described.architectures[0]} {digest}"),
-            VERSION,
+            PLAIN_VERSION,
         )
 
     def require_of_decoder(self, theirs: "Identity") -> None:
@@ -79,13 +98,22 @@ def _int8_caches(config: VllmConfig) -> str:
     if not any(flags.values()):
         return ""
     depth = config.model_config.hf_text_config.num_hidden_layers
-    layers = sorted(
-        (name, layer.scale)
+    scales = {
+        name: layer.scale
         for name, layer in config.compilation_config.static_forward_context.items()
         if isinstance(layer, CacheLayer) and layer.dtype and extract_layer_index(name) < depth
-    )
+    }
+    layers = _of_all_stages(scales)
     kinds = " and ".join(kind for kind, is_int8 in flags.items() if is_int8)
     return f" with int8 {kinds} caches {hashlib.sha256(repr(layers).encode()).hexdigest()[:8]}"
+
+
+def _of_all_stages(by_name: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Sorted, so that a pipeline gives what a whole model does."""
+    stages = get_pp_group()
+    parts: list = [None] * stages.world_size
+    torch.distributed.all_gather_object(parts, by_name, stages.cpu_group)
+    return sorted(ChainMap(*parts).items())
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import psutil
 import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
+from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
     MooncakeConnectorWorker,
 )
@@ -45,8 +45,8 @@ class TransferRank(MooncakeConnectorWorker):
                 with socket.socket(fileno=os.dup(descriptor)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
         self.layout: Layout = tuple(gather_from_engine(_own_holding(vllm_config)))
-        # vLLM knows an engine's workers by TP rank alone.
-        self.tp_rank = engine_rank()
+        # vLLM would number an engine's workers by TP rank and stage, and leave PCP out.
+        self.tp_rank, self.pp_rank = engine_rank(), 0
 
     @override
     def _memory_regions(self, base_addrs: list[int], lengths: list[int]) -> list:
@@ -66,14 +66,15 @@ def name_regions(layer_names: list[str]) -> list[tuple[str, int]]:
 
 
 def engine_rank() -> int:
-    tp = get_tp_group()
-    return get_pcp_group().rank_in_group * tp.world_size + tp.rank_in_group
+    tp, pcp = get_tp_group(), get_pcp_group()
+    replica = get_pp_group().rank_in_group * pcp.world_size + pcp.rank_in_group
+    return replica * tp.world_size + tp.rank_in_group
 
 
 def gather_from_engine(value: object) -> list:
     """Every rank's value, in the order of `engine_rank`."""
     values = [value]
-    for group in (get_tp_group(), get_pcp_group()):
+    for group in (get_tp_group(), get_pcp_group(), get_pp_group()):
         parts: list = [None] * group.world_size
         torch.distributed.all_gather_object(parts, values, group=group.cpu_group)
         values = [each for part in parts for each in part]
@@ -95,6 +96,7 @@ def _own_holding(config: VllmConfig) -> Holding:
         heads=max(1, heads // tp.world_size),
         dcp_size=dcp.world_size,
         dcp_rank=dcp.rank_in_group,
+        stage=get_pp_group().rank_in_group,
     )
 
 

@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_mtp.transfer.mapping import pair_ranks
 from vllm_ascend_mtp.transfer.messages import (
-    VERSION,
+    PLAIN_VERSION,
     Directory,
     Failures,
     Prompt,
@@ -46,6 +46,7 @@ class Receiver(TransferRank):
             timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT, trust_env=False
         )
         self._looked_up: dict[str, float] = {}
+        self._versions: dict[str, int] = {}
         self._reasons: dict[str, str] = {}
 
     @override
@@ -93,6 +94,7 @@ class Receiver(TransferRank):
         for engine_id, addresses in directory.workers.items():
             self._remote_agents[engine_id] = {rank: {0: addresses[rank]} for rank in partners}
             self._looked_up[engine_id] = time.monotonic()
+            self._versions[engine_id] = max(directory.version, PLAIN_VERSION)
 
     @override
     def _select_remote_workers(self, remote_engine_id: str) -> dict[int, list[int]]:
@@ -106,7 +108,7 @@ class Receiver(TransferRank):
             identity=self.identity,
             layout=self.layout,
             prompts={request_id: pull.prompt for request_id, pull in pull_metas.items()},
-            version=VERSION,
+            version=self._versions[next(iter(pull_metas.values())).remote_engine_id],
         )
 
     @override

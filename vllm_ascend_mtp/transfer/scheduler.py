@@ -14,6 +14,11 @@ from vllm.v1.request import Request
 
 from vllm_ascend_mtp.transfer.handover import check_params
 
+_ONE_TOKEN = (
+    "A prefill server with pipeline and data parallelism gives a structured output only its first "
+    "token. Send the request through the router."
+)
+
 
 class _RoundsWithDrafts(RequestSpecDecodeMetrics):
     @override
@@ -26,6 +31,8 @@ class TransferScheduler(Scheduler):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self._on_prefill_server = vllm_config.kv_transfer_config.is_kv_producer
+        # A step may wait several turns for its grammar, and DP would run an idle one meanwhile.
+        self._refuses_grammars = self.use_pp and self.parallel_config.data_parallel_size > 1
 
     @override
     def add_request(self, request: Request) -> None:
@@ -33,6 +40,8 @@ class TransferScheduler(Scheduler):
         if params and (fault := check_params(params, self._on_prefill_server)):
             request.kv_transfer_params = None
             self._fail(request.request_id, RequestError("validation_error", f"{fault}."))
+        elif self._refuses_grammars and request.use_structured_output and request.max_tokens > 1:
+            self._fail(request.request_id, RequestError("validation_error", _ONE_TOKEN))
         super().add_request(request)
         if request.spec_decode_metrics is not None:
             request.spec_decode_metrics = _RoundsWithDrafts.new(self.num_spec_tokens)

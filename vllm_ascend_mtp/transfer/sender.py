@@ -25,7 +25,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.transfer.mapping import pair_blocks, pair_ranks, spans
-from vllm_ascend_mtp.transfer.messages import VERSION, Directory, Pull, StepOrders, require_known
+from vllm_ascend_mtp.transfer.messages import (
+    Directory,
+    Pull,
+    StepOrders,
+    require_able,
+    version_for,
+)
 from vllm_ascend_mtp.transfer.rank import (
     TransferRank,
     bootstrap_port,
@@ -78,6 +84,11 @@ class Sender(TransferRank):
                 )
 
     @override
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._layers_of_all_stages = set().union(*gather_from_engine(list(kv_caches)))
+        super().register_kv_caches(kv_caches)
+
+    @override
     async def register_worker_with_bootstrap(self) -> None:
         """vLLM waits seconds for the server, and DP ranks that share no collective start apart."""
         deadline = time.monotonic() + _BOOTSTRAP_PATIENCE_S
@@ -92,7 +103,7 @@ class Sender(TransferRank):
             for engine in self._bootstrap.workers.values()
             if len(engine.worker_addr) == len(self.layout)
         }
-        return Directory(self.layout, workers, VERSION)
+        return Directory(self.layout, workers, version_for(self.layout))
 
     def hold(self, orders: StepOrders) -> None:
         """Before a step's own work, so that a hand-over does not wait for it."""
@@ -188,9 +199,9 @@ class Sender(TransferRank):
         return held
 
     def _check(self, held: HandOver, request_id: str, pull: Pull) -> None:
-        require_known(pull.version, "decode")
+        require_able(pull.version, self.layout)
         self.identity.require_of_decoder(pull.identity)
-        if missing := set(pull.registered_layer_names) - set(self.registered_layer_names):
+        if missing := set(pull.registered_layer_names) - self._layers_of_all_stages:
             raise ValueError(
                 f"the prefill server has no cache for {min(missing)}. If the decode server uses "
                 "MTP, the prefill server needs --speculative-config too"
@@ -212,6 +223,8 @@ class Sender(TransferRank):
         )
         copies = []
         for region, their_base in regions:
+            if region not in index:  # Another stage has it.
+                continue
             unit = self.block_len_per_layer[index[region]] // (self.block_size * mine.heads)
             bases = [self.kv_caches_base_addr[index[region]]], [their_base], [0]
             copies.append(offsets.astype(np.uint64) * unit + np.array(bases, dtype=np.uint64))

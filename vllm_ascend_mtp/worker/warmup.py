@@ -5,7 +5,7 @@ stalls one rank while the others time out.
 """
 
 import torch
-from vllm.distributed import get_dcp_group, get_pcp_group
+from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group
 from vllm.sampling_params import SamplingParams
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
@@ -49,7 +49,8 @@ def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
     tokens = context.states.max_num_batched_tokens
     run_largest_prefill(pipeline, tokens)
     tokens += pipeline.sizes[-1] * context.width
-    warm_up_logits(pipeline)
+    if get_pp_group().is_last_rank:
+        warm_up_logits(pipeline)
     for layer in context.model.modules():
         if isinstance(layer, AscendMoERunner):
             layer.warm_up(tokens)

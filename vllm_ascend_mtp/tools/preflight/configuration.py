@@ -73,6 +73,12 @@ def configure(
     given = make_arg_parser(parser).parse_args([str(model), *flags])
     for name in _PLACEMENT:
         setattr(given, name, parser.get_default(name))
+    if (stages := given.pipeline_parallel_size) > 1:
+        raise ValueError(
+            "preflight runs one rank, so it cannot follow pipeline parallelism through its stages. "
+            "To try a stage, remove --pipeline-parallel-size and give 1/"
+            f"{stages} of the layers as num_hidden_layers in --hf-overrides."
+        )
     notes = []
     if given.kv_transfer_config is not None:
         notes.append(
@@ -98,8 +104,7 @@ def configure(
         model_loader_extra_config={},
         skip_tokenizer_init=True,
         kv_transfer_config=None,
-        # vLLM refuses a pipeline on this executor before the plugin can give its own reason.
-        distributed_executor_backend="uni" if given.pipeline_parallel_size == 1 else None,
+        distributed_executor_backend="uni",
         worker_cls="vllm_ascend_mtp.tools.preflight.rank.ShapesWorker",
     )
     engine = AsyncEngineArgs.from_cli_args(given)
