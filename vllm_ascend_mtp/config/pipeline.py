@@ -8,7 +8,7 @@ from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
 
 
 def configure_pipeline(config: VllmConfig) -> None:
@@ -18,12 +18,7 @@ def configure_pipeline(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
     if model is None or parallel.pipeline_parallel_size == 1:
         return
-    if getattr(config.kv_transfer_config, "kv_role", None) != "kv_producer":
-        refuse(
-            "pipeline parallelism would cut the decode step's graphs between ranks, so only a "
-            "prefill server (kv_producer) supports it",
-            "Use tensor, expert or data parallelism in place of --pipeline-parallel-size",
-        )
+    require_prefill_server(config.kv_transfer_config)
     settings, spec = Settings.of(config), config.speculative_config
     halves = settings.micro_batch_tokens or settings.micro_batch_prefill_tokens
     for in_use, obstacle, setting in (
@@ -57,6 +52,15 @@ def configure_pipeline(config: VllmConfig) -> None:
             refuse(f"pipeline parallelism is not supported with {obstacle}", f"Remove {setting}")
     _check_partition(model.get_total_num_hidden_layers(), parallel.pipeline_parallel_size)
     config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def require_prefill_server(transfer: KVTransferConfig | None) -> None:
+    if transfer is None or transfer.kv_role != "kv_producer":
+        refuse(
+            "pipeline parallelism would cut the decode step's graphs between ranks, so only a "
+            "prefill server (kv_producer) supports it",
+            "Use tensor, expert or data parallelism in place of --pipeline-parallel-size",
+        )
 
 
 def _check_partition(layers: int, stages: int) -> None:

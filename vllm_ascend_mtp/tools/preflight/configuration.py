@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -64,6 +65,7 @@ def configure(
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from vllm_ascend_mtp.config import pipeline
     from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description
     from vllm_ascend_mtp.tools.preflight.typical import RECIPES, typical_description
 
@@ -73,12 +75,10 @@ def configure(
     given = make_arg_parser(parser).parse_args([str(model), *flags])
     for name in _PLACEMENT:
         setattr(given, name, parser.get_default(name))
-    if (stages := given.pipeline_parallel_size) > 1:
-        raise ValueError(
-            "preflight runs one rank, so it cannot follow pipeline parallelism through its stages. "
-            "To try a stage, remove --pipeline-parallel-size and give 1/"
-            f"{stages} of the layers as num_hidden_layers in --hf-overrides."
-        )
+    if is_pipeline := given.pipeline_parallel_size > 1:
+        pipeline.require_prefill_server(given.kv_transfer_config)
+        # The transfer is left out below, and vLLM checks a config again whenever it copies one.
+        patch.object(pipeline, "require_prefill_server").start()
     notes = []
     if given.kv_transfer_config is not None:
         notes.append(
@@ -104,7 +104,8 @@ def configure(
         model_loader_extra_config={},
         skip_tokenizer_init=True,
         kv_transfer_config=None,
-        distributed_executor_backend="uni",
+        # Only the name counts, and vLLM refuses a pipeline under the usual one.
+        distributed_executor_backend="mp" if is_pipeline else "uni",
         worker_cls="vllm_ascend_mtp.tools.preflight.rank.ShapesWorker",
     )
     engine = AsyncEngineArgs.from_cli_args(given)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,14 +14,15 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
 from vllm_ascend_mtp.config.migration import ignored_so_far
+from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage
 from vllm_ascend_mtp.quantization.description import Description, Type
 from vllm_ascend_mtp.simulator.clock.pricing import chip_of
-from vllm_ascend_mtp.simulator.clock.table import cost_table
+from vllm_ascend_mtp.simulator.clock.table import CostTable, cost_table
 from vllm_ascend_mtp.simulator.clock.timeline import Timeline
 from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
-from vllm_ascend_mtp.tools.preflight import rank
+from vllm_ascend_mtp.tools.preflight import rank, stages
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.configuration import configure
 from vllm_ascend_mtp.tools.preflight.measurement import Measurer
@@ -60,12 +62,39 @@ class Examination:
                 if options.calibration is not None:
                     table = calibrated(table, read_times(options.calibration))
                     self._report.notes.append(f"The prices follow {options.calibration}.")
-            with self._stage("start-up", refusals=True):
-                worker = rank.start(config)
-            self._measure(worker, Measurer(worker, self._chip, table, options), options)
+            if config.parallel_config.pipeline_parallel_size == 1:
+                self._run_rank(partial(rank.start, config), table, options)
+            else:
+                self._run_pipeline(config, table, options)
         self._report.ignored = [
             Ignored(name, place.value, reason) for (place, name), reason in ignored_so_far.items()
         ]
+
+    def _run_rank(
+        self, start: Callable[[], rank.ShapesWorker], table: CostTable, options: Options
+    ) -> None:
+        with self._stage("start-up", refusals=True):
+            worker = start()
+        self._measure(worker, Measurer(worker, self._chip, table, options), options)
+
+    def _run_pipeline(self, config: VllmConfig, table: CostTable, options: Options) -> None:
+        def examine(number: int) -> tuple[Report, dict[str, Timeline]]:
+            self._report, self.timelines = Report(self._report.chip), {}
+            with suppress(_Stop):
+                self._run_rank(partial(stages.start, config, number), table, options)
+            return self._report, self.timelines
+
+        parts, self._report.acceptance = [], None
+        for number in range(config.parallel_config.pipeline_parallel_size):
+            with self._stage(name := f"stage {number}"):
+                part, timelines = stages.in_own_process(partial(examine, number))
+            for problem in part.problems:
+                self._add(replace(problem, during=f"{problem.during} of {name}"))
+            if not part.steps:
+                raise _Stop
+            self.timelines |= {f"{title}, {name}": each for title, each in timelines.items()}
+            parts.append(part)
+        stages.combine(self._report, parts, config)
 
     def _measure(self, worker: rank.ShapesWorker, measurer: Measurer, options: Options) -> None:
         memory, longest = worker.memory, measurer.max_length
@@ -95,7 +124,8 @@ class Examination:
             for context in contexts
             for batch in options.batches or [min(fitting[context] or most, most)]
         ]
-        for batch, context in dict.fromkeys([*steps, (1, longest)]):
+        decodes = worker.parallel_config.pipeline_parallel_size == 1  # A prefill server does not.
+        for batch, context in dict.fromkeys([*steps, (1, longest)]) if decodes else ():
             with self._stage(during := f"decode of {batch} at {context:,} tokens"):
                 self._keep(*measurer.decode(batch, context), during)
         with self._stage("prefill"):
@@ -160,9 +190,10 @@ def _graphs(worker: rank.ShapesWorker) -> Graphs:
 
 def _describe(config: VllmConfig) -> str:
     model, parallel = config.model_config, config.parallel_config
-    ranks = parallel.world_size_across_dp
+    ranks = ranks_of_a_stage(config)
     sizes = {
         "DP": parallel.data_parallel_size,
+        "PP": parallel.pipeline_parallel_size,
         "PCP": parallel.prefill_context_parallel_size,
         "TP": parallel.tensor_parallel_size,
         "DCP": parallel.decode_context_parallel_size,

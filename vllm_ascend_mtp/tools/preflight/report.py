@@ -107,6 +107,16 @@ class Step:
 
 
 @dataclass
+class Stage:
+    """Of a pipeline, as if it ran alone."""
+
+    first_layer: int
+    layers: int
+    memory: Memory
+    prefill: Step
+
+
+@dataclass
 class Ignored:
     setting: str
     place: str
@@ -126,3 +136,5 @@ class Report:
     acceptance: float | None = None
     """The tokens that a decode step is assumed to give each request."""
     ignored: list[Ignored] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    """With these, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from vllm_ascend_mtp.tools.preflight.options import Options
 from vllm_ascend_mtp.tools.preflight.rank import ShapesWorker
@@ -84,7 +85,7 @@ class Batch:
 
     def collect(self) -> None:
         """Waits for the last step's tokens, as the engine does apart from the step itself."""
-        if self._pending is not None:
+        if isinstance(self._pending, AsyncModelRunnerOutput):  # Only the last stage has tokens.
             self._pending.get_output()
         self._pending = None
 

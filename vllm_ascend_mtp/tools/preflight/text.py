@@ -28,7 +28,8 @@ def title(step: Step) -> str:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield f"Rank 0 on {report.chip}" + (f": {report.layout}" if report.layout else "")
+    ranks = "A rank of each stage" if report.stages else "Rank 0"
+    yield f"{ranks} on {report.chip}" + (f": {report.layout}" if report.layout else "")
     yield "Simulated on shapes alone. Every time is an estimate: none was measured on an NPU."
     if report.steps:
         yield from _answers(report)
@@ -37,8 +38,17 @@ def _lines(report: Report) -> Iterator[str]:
     yield from report.notes
     for each in report.ignored:
         yield f"{each.setting} in {each.place} is ignored. {each.reason}."
+    if report.stages:
+        yield "\nStages (the step below is the slowest's)"
+    for number, stage in enumerate(report.stages):
+        room, time = stage.memory, stage.prefill.estimate
+        yield _row(
+            f"stage {number}",
+            f"{stage.layers} layers, {size(room.weight_bytes)} of weights, room for "
+            f"{room.cache_tokens:,} tokens, {time.step_ms:,.1f} ms a step",
+        )
     if memory := report.memory:
-        yield "\nMemory per rank"
+        yield "\nMemory per rank" + (" of the fullest stage" if report.stages else "")
         yield _row("budget", f"{size(memory.budget_bytes)} of {size(memory.device_bytes)}")
         yield _row("weights", size(memory.weight_bytes))
         yield _row("working memory", size(memory.working_bytes))
@@ -76,6 +86,9 @@ def _answers(report: Report) -> Iterator[str]:
         rate = f"{time.tokens_per_second_per_card:,.0f} tokens/s a card"
         room = "" if step.fits else ", which does not fit"
         yield _row(name, f"about {value} (±{time.error:.0%}) and {rate}, for {load}{room}")
+    if report.stages:
+        yield _row("largest costs", f"{_costs(report.steps[0])}, in the slowest stage")
+        return
     yield _row("assuming", f"{report.acceptance:.3g} tokens a decode step (see --acceptance)")
     yield _row("largest costs", f"{_costs(report.steps[0])}, in the first decode step below")
 
