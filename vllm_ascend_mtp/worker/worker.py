@@ -29,6 +29,7 @@ from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
+from vllm_ascend_mtp.kernel_check.link import check_link
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.sharding.linear import connect_mlps
@@ -148,6 +149,7 @@ class AscendWorker(Worker):
 
     def _check_kernels(self) -> None:
         check_kernels(self.vllm_config, self.device)
+        check_link(self.vllm_config, self.device)
 
     def _choose_device(self) -> torch.device:
         parallel = self.parallel_config

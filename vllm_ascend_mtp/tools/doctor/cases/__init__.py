@@ -17,4 +17,7 @@ CASES = [
     if module is not collectives
     for case in getattr(module, "CASES", ())
 ]
-PAIR_CASES = collectives.CASES
+PAIR_CASES = [
+    *collectives.CASES,
+    *(case for module in _MODULES for case in getattr(module, "PAIR_CASES", ())),
+]
