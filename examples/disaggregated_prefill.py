@@ -52,9 +52,10 @@ def read_flags(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--tensor-parallel-size", "-tp", dest="tp", type=int, default=1)
     parser.add_argument("--data-parallel-size", "-dp", dest="dp", type=int, default=1)
     parser.add_argument("--prefill-context-parallel-size", "-pcp", dest="pcp", type=int, default=1)
+    parser.add_argument("--pipeline-parallel-size", "-pp", dest="pp", type=int, default=1)
     parser.add_argument("--kv-transfer-config", dest="transfer", type=json.loads, default={})
     known, _ = parser.parse_known_args(flags)
-    known.ranks = known.tp * known.dp * known.pcp
+    known.ranks = known.tp * known.dp * known.pcp * known.pp
     return known
 
 

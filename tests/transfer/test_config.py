@@ -8,6 +8,7 @@ from vllm import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 DCP = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2"
+PP2 = "--pipeline-parallel-size", "2"
 
 
 def configure(model, *flags, extra=None, **transfer):
@@ -55,3 +56,25 @@ def test_a_missing_transfer_engine_is_named(demo_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(ValueError, match="Install mooncake-transfer-engine-npu"):
         configure(demo_model)
+
+
+def test_a_pipeline_on_a_prefill_server_is_eager(demo_model):
+    assert configure(demo_model, *PP2).compilation_config.cudagraph_mode.name == "NONE"
+
+
+@pytest.mark.parametrize(
+    ("flags", "role", "partition", "message"),
+    [
+        ((), "kv_consumer", None, "only a prefill server"),
+        (("-cc.cudagraph_mode=FULL",), "kv_producer", None, "with graphs. Remove cudagraph_mode"),
+        (("--no-async-scheduling",), "kv_producer", None, "synchronous scheduling"),
+        (("--pipeline-parallel-size", "3"), "kv_producer", None, "would have no layer"),
+        ((), "kv_producer", "2,0", "would have no layer"),
+        ((), "kv_producer", "1,2", "VLLM_PP_LAYER_PARTITION does not fit"),
+    ],
+)
+def test_other_pipelines_are_refused(demo_model, monkeypatch, flags, role, partition, message):
+    if partition:
+        monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", partition)
+    with pytest.raises(ValueError, match=message):
+        configure(demo_model, *PP2, *flags, kv_role=role)

@@ -86,3 +86,9 @@ def test_under_pcp_alone_one_rank_sends():
 def test_replicas_share_the_sending():
     four = (Holding(),) * 4
     assert pair_ranks(four, four) == {(rank, rank): True for rank in range(4)}
+
+
+def test_each_stage_sends_to_each_receiver():
+    stages = Holding(), Holding(), Holding(stage=1), Holding(stage=1)
+    pairs = pair_ranks(stages, (Holding(),))
+    assert pairs == {(0, 0): True, (1, 0): False, (2, 0): True, (3, 0): False}

@@ -66,6 +66,8 @@ def _size_dispatch_buffer(config: VllmConfig) -> None:
 
 def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
     """Room for a step's hidden states. A larger message is only slower."""
+    if name == "pp":  # torch_npu sends through a communicator of P2P_HCCL_BUFFSIZE for each pair.
+        return SMALLEST_BUFFER_MB
     tokens = config.scheduler_config.max_num_batched_tokens
     if name in ("dp", "ep"):
         tokens *= config.parallel_config.data_parallel_size

@@ -78,7 +78,7 @@ class AscendRunner(GPUModelRunner):
             self.sampler,
             self.structured_outputs_worker,
             self.prompt_logprobs_worker,
-            StageLink(self.model) if self.use_pp else None,
+            StageLink(self.vllm_config, self.model) if self.use_pp else None,
         )
         self.pipeline = Pipeline(self._context, cache=None)
 

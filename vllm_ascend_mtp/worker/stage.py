@@ -19,7 +19,6 @@ from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_ascend_mtp.compat.process_groups import SMALLEST_BUFFER_MB, with_buffers
-from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.sampling.indexing import arange, put_where_
 from vllm_ascend_mtp.step.batch import Batch
 from vllm_ascend_mtp.step.pipeline import Step
@@ -59,10 +58,10 @@ class StageRunner(AscendRunner):
         tokens = torch.zeros(self.max_num_reqs, context.width, dtype=torch.long, device=self.device)
         handler = self.pp_handler
         torch.distributed.broadcast(tokens, handler.last_rank, handler.broadcast_group)
-        if context.link is not None and is_sparse(self.model_config):
-            most = self.max_num_tokens + size * context.width
-            shape = most, 1, self.model_config.hf_text_config.index_topk
-            context.link.warm_up(tokens.new_zeros(shape, dtype=torch.int32))
+        assert context.link is not None
+        # TP's split of the packed tokens can repeat four of each request.
+        packed = self.max_num_tokens + 4 * self.max_num_reqs
+        context.link.warm_up(max(packed, size * context.width), self.device)
         super().profile_run(*args, **kwargs)
         if not self.is_last_pp_rank:  # The last stage runs one more pass, to sample from.
             self.pipeline.run_target(Step(Batch.blank(), size, context.width))
