@@ -49,6 +49,7 @@ MODELS = {
     "softmax": SMALL | {"scoring_func": "softmax", "topk_method": "greedy", "q_lora_rank": None},
     "sparse": WIDE | SPARSE,
     "sparse, interleaved": SMALL | SPARSE | {"indexer_rope_interleave": True},
+    "sparse TP": SMALL | SPARSE,
     "sparse DCP": SMALL | SPARSE,
     "sparse int8 W8A8_DYNAMIC": WIDE | SPARSE,
     "sparse int8 DCP": SMALL | SPARSE,

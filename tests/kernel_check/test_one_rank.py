@@ -53,6 +53,7 @@ OUTCOMES = [
     ("npu_scatter_nd_update_", "sparse", "The indexer's cache write"),
     ("npu_lightning_indexer", "sparse", "The indexer"),
     ("npu_sparse_flash_attention", "sparse", "Sparse attention"),
+    ("npu_sparse_flash_attention", "sparse DCP", "Sparse attention"),
     ("npu_quant_lightning_indexer", "sparse int8 DCP", "The int8 indexer"),
     ("npu_kv_quant_sparse_flash_attention", "sparse int8 W8A8_DYNAMIC", "Sparse attention"),
     ("npu_dynamic_quant", "sparse int8 DCP", "The int8 cache write"),
@@ -85,6 +86,8 @@ def config_of(tmp_path_factory):
             config.parallel_config.decode_context_parallel_size = 2
         if "finegrained_tp_config" in settings:  # On one DP rank it would have been dropped.
             config.additional_config = json.loads(settings)
+        if "TP" in name:
+            config.parallel_config.tensor_parallel_size = 2
         if name == "vision":
             config.model_config.multimodal_config = MultiModalConfig()
             config.model_config.hf_config.vision_config = TOWER
@@ -241,6 +244,13 @@ def test_a_hidden_tile_stops_a_sparse_model_only_under_dcp(check, plant):
     check("sparse")
     with stop_for("Masked attention"):
         check("sparse DCP")
+
+
+def test_sparse_attention_is_tried_with_all_heads_where_tp_splits_tokens(check, plant):
+    plant("npu_sparse_flash_attention", wrong_answer, lambda call: call["query_rope"].shape[1] == 4)
+    check("sparse TP", enable_dsa_cp=False)
+    with stop_for("Sparse attention"):
+        check("sparse TP")
 
 
 def test_a_padding_token_that_is_written_stops_the_server(check, plant):
