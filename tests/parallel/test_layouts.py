@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
+from tests.demo_checkpoint import derived
 from tests.harness.layouts import (
     BY_BLOCK,
     DCP2,
@@ -21,7 +22,15 @@ from tests.harness.layouts import (
     serve,
 )
 from tests.harness.server import Server, simulating
-from tests.harness.trial import CHUNKED, check_decoding_stays_in_graphs, mixed_jobs, run_trial
+from tests.harness.trial import (
+    CHUNK,
+    CHUNKED,
+    check_decoding_stays_in_graphs,
+    mixed_jobs,
+    run_trial,
+)
+from tests.matrix.trial import judge_of
+from tests.parallel.test_sharding import share_of_wrong_logprobs
 from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = pytest.mark.ranks
@@ -40,6 +49,11 @@ def check_prefix_caching(server, judge, drafts):
     hits = server.metric("prefix_cache_hits_total")
     run_trial(server, judge, drafts, jobs).check()
     assert server.metric("prefix_cache_hits_total") - hits >= 256 * len(jobs)
+
+
+def check_scores(server, judge):
+    """Under PCP the prompt's chunks are split, but for a last one that MLA absorbs."""
+    assert share_of_wrong_logprobs(server, judge, 2 * CHUNK + 30, None) <= 0.02
 
 
 def check_collectives_per_step(server, expected):
@@ -150,6 +164,15 @@ def test_pcp(demo_model, judge):
         check(server, judge, 3, ranks=2)
         check_uneven_drafts(server, judge)
         check_decoding_stays_in_graphs(server, ranks=2)
+        check_scores(server, judge)
+
+
+def test_pcp_for_gqa():
+    judge = judge_of("glm-4")
+    with serve(derived("glm-4"), 3, *PCP2, *EP) as server:
+        check(server, judge, 3, ranks=2)
+        check_prefix_caching(server, judge, 3)
+        check_scores(server, judge)
 
 
 def test_pcp_with_dcp(demo_model, judge):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.harness.command import config_of
-from tests.harness.layouts import TP2
+from tests.harness.layouts import PCP2, TP2
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs
 from tests.parser.client import FEW_SLOTS, check_pages, medusa, page, parse, serve
@@ -29,12 +29,13 @@ def classic(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("layout", [TP2, PCP2], ids=["TP", "PCP"])
 def test_classic_heads_draft_as_their_formula_says_on_two_ranks(
-    demo_parser, oracle, classic, tmp_path
+    demo_parser, oracle, classic, tmp_path, layout
 ):
     image = page(2, seed=40)
     root = oracle.parse(image, tokens.PLAIN_PROMPT).root
-    with serve(demo_parser, *FEW_SLOTS, *TP2, *medusa(HEADS, tmp_path)) as server:
+    with serve(demo_parser, *FEW_SLOTS, *layout, *medusa(HEADS, tmp_path)) as server:
         server.rpc("watch_drafts")
         assert (
             parse(server, image, tokens.PLAIN_PROMPT)["choices"][0]["token_ids"] == root.generated

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 import torch_npu
+from vllm.config import VllmConfig
 from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
 from vllm.distributed.parallel_state import GroupCoordinator
 
+from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.attention.fused import (
     CAUSAL,
     FULL_MASK,
@@ -25,6 +27,7 @@ from vllm_ascend_mtp.attention.fused import (
     reinterpreted,
 )
 from vllm_ascend_mtp.attention.plan import PagedMetadata
+from vllm_ascend_mtp.config.limits import MLA_SIZES
 from vllm_ascend_mtp.graphs import acl, torchair
 
 # Not -inf: a merge of nothing but empty parts, as for padding, is then still defined.
@@ -70,6 +73,20 @@ def across_shards(
     incoming = dcp.device_communicator.all_to_all_single(outgoing)
     outs, lses = incoming[..., :size].float(), reinterpreted(incoming[..., size:], torch.float32)
     return list(map(Partial, outs, lses))
+
+
+def warm_up_shards(config: VllmConfig, device: torch.device) -> None:
+    """The two collectives alone, for as many prompt tokens as a step may absorb."""
+    model, tokens = config.model_config, Budget.of(config).absorbed_tokens
+    shape = 1, tokens, model.get_num_attention_heads(config.parallel_config)
+
+    def attend(gathered: Queries) -> Partial:
+        return Partial(gathered.query, gathered.query[..., :1].float())
+
+    if tokens:
+        widths = MLA_SIZES["kv_lora_rank"], MLA_SIZES["qk_rope_head_dim"]
+        parts = (torch.zeros(*shape, size, dtype=model.dtype, device=device) for size in widths)
+        across_shards(Queries(*parts), attend, torch.zeros(1, 1, dtype=torch.bool, device=device))
 
 
 def _head_group() -> GroupCoordinator | None:

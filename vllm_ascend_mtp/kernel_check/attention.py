@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.attention import fused
+from vllm_ascend_mtp.attention.budget import ABSORBED_WIDTH, Budget, attending_heads
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import Keys, Partial, Queries, each
 from vllm_ascend_mtp.attention.latents import ScaledLatents
@@ -39,11 +40,18 @@ _LEVEL = 1 / 32
 
 
 def paged(bench: Bench) -> None:
-    """Only entries near a query or a tile's edge are not zero, so each weighs in the result."""
     masked = bench.begin("Masked attention", Form.MASKED_ATTENTION)
     if not masked:
         bench.begin("Attention with exact lengths")
-    tile, most = _MLA_TILE if bench.model.use_mla else _GQA_TILE, _widths(bench)[-1]
+    _rows(bench, masked, (1, 3), _widths(bench))
+    if Budget.of(bench.config).absorbed_tokens:
+        bench.begin("A prompt's absorbed attention")
+        _rows(bench, False, (2,), [ABSORBED_WIDTH])
+
+
+def _rows(bench: Bench, masked: bool, counts: tuple[int, ...], widths: list[int]) -> None:
+    """Only entries near a query or a tile's edge are not zero, so each weighs in the result."""
+    tile, most = _MLA_TILE if bench.model.use_mla else _GQA_TILE, widths[-1]
     shard, bound = cache_shard(bench.config), tile + 200
     visibility = Visibility(
         shard, bench.block_size, (bound + most) * shard.size, 3 * most, not masked, bench.device
@@ -57,13 +65,13 @@ def paged(bench: Bench) -> None:
     scaled = _in_strips(bench, cache) if has_int8_latents(bench.config) else None
     held = shard.position(torch.arange(visibility.max_entries))
 
-    for requests, width in itertools.product((1, 3), _widths(bench)):
+    for requests, width in itertools.product(counts, widths):
         starts = shard.position(firsts[:requests])
         positions = torch.from_numpy(starts[:, None] + np.arange(width))
         told = shard.position(np.full(requests, bound)) if masked else starts
         lengths = HostLengths(visibility.lengths(told, width))
         rows = visibility.rows(bench.put(positions), table[:requests], lengths)
-        queries = _queries(bench, requests, width, _attending_heads(bench))
+        queries = _queries(bench, requests, width, attending_heads(bench.config))
         got = over_cache(each(queries, bench.put), cache, rows, _SCALE, shard.size > 1)
 
         last = positions[:, :1].expand(-1, width) - 1 if rows.needs_own_keys else positions
@@ -94,7 +102,7 @@ def masked_copies(bench: Bench) -> None:
     seen[..., half] = True
     seen[1, :, :half] = seen[2, :, half + 1 :] = False
     mask = bench.put(~seen[:, None])
-    _own(bench, seen, _attending_heads(bench), sparse_mode=fused.FULL_MASK, atten_mask=mask)
+    _own(bench, seen, attending_heads(bench.config), sparse_mode=fused.FULL_MASK, atten_mask=mask)
 
 
 def merge(bench: Bench) -> None:
@@ -146,6 +154,15 @@ def prefill(bench: Bench) -> None:
         seen[TOKENS:, ends[-1] :] = bool(chunks)
         out = attend_prefill(*inputs, PrefillMetadata(ends, ends, chunks), _SCALE)
         _expect(bench, out, queries, keys, seen)
+    if bench.parallel.prefill_context_parallel_size > 1:
+        bench.begin("Attention of a prompt's pieces")
+        seen[:, ends[-1] :] = False
+        pieces = torch.cat([torch.arange(10, 40), torch.arange(100, 130)]) + TOKENS
+        places = bench.put(torch.cat([torch.arange(40), torch.arange(130)]) + TOKENS)
+        some = each(queries, lambda part: part[pieces])
+        metadata = PrefillMetadata([30, 60], [40, 170], [], places)
+        out = attend_prefill(each(some, bench.put), *inputs[1:], metadata, _SCALE)
+        _expect(bench, out, some, keys, seen[pieces])
 
 
 def selected(bench: Bench) -> None:
@@ -185,12 +202,6 @@ def tower(bench: Bench) -> None:
 
 def _widths(bench: Bench) -> list[int]:
     return sorted({1}.union(*graph_widths(bench.config).values()))
-
-
-def _attending_heads(bench: Bench) -> int:
-    """Under DCP a rank attends with the heads of its whole group."""
-    dcp = bench.parallel.decode_context_parallel_size
-    return bench.heads * max(dcp // bench.parallel.prefill_context_parallel_size, 1)
 
 
 def _queries(bench: Bench, *shape: int) -> Queries:

@@ -45,6 +45,12 @@ class Step:
     in_halves: bool = False
 
     @property
+    def tokens(self) -> int:
+        """In the target's pass, padding included."""
+        in_rows, packed = self.size * self.width, self.eager and self.eager.packed
+        return packed.size + in_rows * (not packed.is_alone) if packed else in_rows
+
+    @property
     def samples(self) -> bool:
         return self.eager is None or self.eager.samples
 

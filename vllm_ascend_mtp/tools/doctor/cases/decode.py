@@ -161,5 +161,9 @@ CASES = [
         Decode("GQA", "masked", 1, dtype=torch.float16),
         Decode("MLA", "masked", 4, heads_first=True),
         Decode("MLA", "causal", 4, heads_first=True),
+        # A prompt's absorbed rows.
+        Decode("MLA", "causal", 16, heads_first=True),
+        Decode("MLA", "history", 16, shard=True),
+        Decode("MLA", "own tokens", 16, shard=True),
     )
 ]

@@ -65,7 +65,8 @@ def _expect_write(kv: Tensor, gain: Tensor, cos: Tensor, sin: Tensor, **more: Te
 
 def _attention_inputs(width: int, mode: int, trial: int) -> Inputs:
     """A tree mask hides any number of the last keys, short of all that it covers."""
-    lengths, rows = torch.tensor(_LENGTHS[trial])[:, None], (_REQUESTS, width, _HEADS)
+    lengths = torch.tensor(_LENGTHS[trial]).clamp(min=width)[:, None]
+    rows = _REQUESTS, width, _HEADS
     unseen = torch.randint(width, rows[:2]) if mode == _TREE else torch.arange(width).flip(0)
     steps = (0.5 + torch.rand(rows)) * _STEP
     masks = {
@@ -82,7 +83,7 @@ def _attention_inputs(width: int, mode: int, trial: int) -> Inputs:
         "dequant_scale_key": torch.tensor([_STEP]),
         "block_table": torch.randperm(_BLOCKS, dtype=torch.int32).view(_REQUESTS, -1),
         "seen": lengths - unseen,
-        "paged": KeyLengths(list(_LENGTHS[trial])),
+        "paged": KeyLengths(lengths.flatten().tolist()),
         **masks[mode],
     }
 
@@ -136,5 +137,6 @@ CASES = [
     ),
     _attention("causal", 1, FULL_MASK),
     _attention("causal", 4, CAUSAL),
+    _attention("causal", 16, CAUSAL),
     _attention("last keys masked", 8, _TREE),
 ]

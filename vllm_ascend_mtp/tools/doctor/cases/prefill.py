@@ -12,13 +12,15 @@ from vllm_ascend_mtp.tools.doctor.cases.formulas import attend, joined
 
 _HEADS, _SCALE = 4, 0.2
 _WIDE = "256-wide MLA"
-_QUERIES, _CONTEXTS = [150, 17], [130, 600]
+_QUERIES = [150, 17]
+# Under PCP a piece of a prompt also attends to the step's tokens before it.
+_KEYS = {"own tokens": _QUERIES, "cached context": [130, 600], "a later piece": [750, 140]}
 # What the plugin gives a shard that a query sees nothing of.
 _EMPTY_LSE = -1e30
 
 
-def _prefill(model: str, causal: bool) -> Case:
-    counts = _QUERIES if causal else _CONTEXTS
+def _prefill(model: str, keys_are: str) -> Case:
+    counts, causal = _KEYS[keys_are], keys_are != "cached context"
     kv_heads = 2 if model == "GQA" else _HEADS
     size = 256 if model == _WIDE else 128
 
@@ -55,12 +57,11 @@ def _prefill(model: str, causal: bool) -> Case:
         )
         results = []
         for queries, keys, values in requests:
-            seen = torch.arange(len(queries)) + 1 if causal else torch.tensor([len(keys)])
+            seen = len(keys) - causal * torch.arange(len(queries)).flip(0)
             results.append(attend(queries, keys, values, seen, _SCALE))
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
-    name = f"{model} prefill, {'own tokens' if causal else 'cached context'}"
-    return Case(name, inputs, run, reference, graphs=())
+    return Case(f"{model} prefill, {keys_are}", inputs, run, reference, graphs=())
 
 
 def _merge(width: int) -> Case:
@@ -81,7 +82,7 @@ def _merge(width: int) -> Case:
 
 
 CASES = [
-    *(_prefill(model, causal) for model in ("MLA", _WIDE, "GQA") for causal in (True, False)),
+    *(_prefill(model, keys_are) for model in ("MLA", _WIDE, "GQA") for keys_are in _KEYS),
     _merge(128),
     _merge(512),
 ]
