@@ -58,6 +58,7 @@ MODELS = {
     "mla DCP": SMALL,
     "gqa": GQA,
     "gqa DCP": GQA,
+    "gqa PCP": GQA,
     "vision": GQA,
 }
 ATTENTION = "q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj"

@@ -86,6 +86,8 @@ def config_of(tmp_path_factory):
             config.parallel_config.decode_context_parallel_size = 2
         if "finegrained_tp_config" in settings:  # On one DP rank it would have been dropped.
             config.additional_config = json.loads(settings)
+        if "PCP" in name:
+            config.parallel_config.prefill_context_parallel_size = 2
         if "TP" in name:
             config.parallel_config.tensor_parallel_size = 2
         if name == "vision":
@@ -280,3 +282,25 @@ def test_a_withdrawn_form_changes_the_name_of_torchairs_cache(check, config_of, 
     plant("npu_rms_norm", refusal)
     check("mla")
     assert fingerprint(config) != before
+
+
+@pytest.mark.parametrize("model", ["mla", "mla DCP", "mla int8"])
+def test_a_prompts_absorbed_rows_are_checked(check, plant, model):
+    def in_causal_rows_of_16(options):
+        return options["sparse_mode"] == 3 and options["query"].shape[1:3] == (16, 4)
+
+    plant(ATTENTION, wrong_answer, in_causal_rows_of_16)
+    check(model, absorbed_prefill_tokens=0)
+    with stop_for("A prompt's absorbed attention"):
+        check(model)
+
+
+def test_pcp_checks_causal_attention_to_more_keys_than_queries(check, plant):
+    def with_more_keys(options):
+        is_causal = options["input_layout"] == "TND" and options["sparse_mode"] == 3
+        return is_causal and len(options["key"]) > len(options["query"])
+
+    plant(ATTENTION, wrong_answer, with_more_keys)
+    check("gqa")
+    with stop_for("Attention of a prompt's pieces"):
+        check("gqa PCP")

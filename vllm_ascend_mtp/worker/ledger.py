@@ -76,8 +76,7 @@ class StepLedger:
         """With what has been counted since the last export, which under DP includes idle steps."""
         pipeline, before = self._pipeline(), self._exported
         self._exported = now = {**self._total, "length_reads": pipeline.host_lengths.reads}
-        padded = step.size * step.width + (step.eager.packed.size if step.eager else 0)
-        stages = pipeline.stages
+        stages, padded = pipeline.stages, step.tokens
         mode = (
             "FULL" if len(stages.graphs) and not (step.eager or stages.bypasses_graphs) else "NONE"
         )

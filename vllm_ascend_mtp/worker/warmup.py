@@ -10,7 +10,9 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 
-from vllm_ascend_mtp.attention.builder import cache_shard, context_workspace
+from vllm_ascend_mtp.attention.budget import Budget
+from vllm_ascend_mtp.attention.builder import cache_shard
+from vllm_ascend_mtp.attention.paged import warm_up_shards
 from vllm_ascend_mtp.attention.sparse_prefill import SparsePlanner
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.moe.layer import AscendMoERunner
@@ -62,8 +64,9 @@ def warm_up(pipeline: Pipeline, cache: KVCacheConfig, capture: bool) -> None:
         specs = cache.kv_cache_groups[0].kv_cache_specs.values()
         # One layer's entry: K and V in one page, or MLA's two caches with a page size each.
         entry_bytes = sum({spec.page_size_bytes // spec.block_size for spec in specs})
-        share = context_workspace(context.config) // dcp.world_size
+        share = Budget.of(context.config).context_tokens // dcp.world_size
         dcp.all_gather(torch.zeros(share, entry_bytes, dtype=torch.int8, device=context.device), 0)
+        warm_up_shards(context.config, context.device)
     for size in reversed(pipeline.sizes):  # The smaller graphs then fit in the largest one's pool.
         pipeline.run_padding(size, capture)
 
