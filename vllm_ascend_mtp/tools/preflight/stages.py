@@ -65,7 +65,9 @@ def combine(report: Report, parts: Sequence[Report], config: VllmConfig) -> None
         assert part.memory is not None
         first, end = get_pp_indices(depth, number, len(parts))
         report.stages.append(Stage(first, end - first, part.memory, *part.steps))
-    fullest = parts[report.stages.index(min(report.stages, key=lambda at: at.memory.cache_blocks))]
+    # Attention's limit on a cache's size can give several stages the same room.
+    room = [(stage.memory.cache_blocks, -stage.memory.weight_bytes) for stage in report.stages]
+    fullest = parts[room.index(min(room))]
     report.memory, report.capacity = fullest.memory, fullest.capacity
 
     steps = [stage.prefill for stage in report.stages]
