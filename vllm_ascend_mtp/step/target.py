@@ -106,7 +106,7 @@ class Target:
         model, link = self._context.model, self._context.link
         if link is None:
             return self._forward(model, plan, *args, **inputs)
-        layers = partial(self._forward, model, plan, *args, **inputs)
+        layers = partial(self._forward.__call__, model, plan, *args, **inputs)
         return link.relay(layers, plan, tokens=args[0].numel())
 
     def _prepare(self, rows: StepBuffers, lengths: HostLengths | None) -> AttentionPlan | None:
