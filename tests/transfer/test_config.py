@@ -7,6 +7,8 @@ import pytest
 from vllm import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.demo_checkpoint import derived
+
 DCP = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2"
 PP2 = "--pipeline-parallel-size", "2"
 
@@ -78,3 +80,9 @@ def test_other_pipelines_are_refused(demo_model, monkeypatch, flags, role, parti
         monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", partition)
     with pytest.raises(ValueError, match=message):
         configure(demo_model, *PP2, *flags, kv_role=role)
+
+
+@pytest.mark.slow
+def test_a_stage_of_glm_4_without_experts_is_refused():
+    with pytest.raises(ValueError, match="a layer with experts in every stage"):
+        configure(derived("glm-4"), *PP2)

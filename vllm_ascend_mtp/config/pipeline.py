@@ -8,7 +8,7 @@ from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 
 
 def configure_pipeline(config: VllmConfig) -> None:
@@ -50,7 +50,7 @@ def configure_pipeline(config: VllmConfig) -> None:
     ):
         if in_use:
             refuse(f"pipeline parallelism is not supported with {obstacle}", f"Remove {setting}")
-    _check_partition(model.get_total_num_hidden_layers(), parallel.pipeline_parallel_size)
+    _check_partition(model, parallel.pipeline_parallel_size)
     config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
 
@@ -63,11 +63,12 @@ def require_prefill_server(transfer: KVTransferConfig | None) -> None:
         )
 
 
-def _check_partition(layers: int, stages: int) -> None:
+def _check_partition(model: ModelConfig, stages: int) -> None:
     """vLLM would first read the partition in the workers, and accepts a stage without layers."""
     from vllm.distributed.utils import get_pp_indices
     from vllm.logger import suppress_logging
 
+    layers = model.get_total_num_hidden_layers()
     remedy = (
         f"Give each of the {stages} stages at least one of the {layers} layers in "
         "VLLM_PP_LAYER_PARTITION, or use fewer stages"
@@ -79,3 +80,9 @@ def _check_partition(layers: int, stages: int) -> None:
         refuse(f"VLLM_PP_LAYER_PARTITION does not fit ({error})", remedy)
     if any(first == end for first, end in spans):
         refuse("a stage of the pipeline would have no layer", remedy)
+    dense = getattr(model.hf_text_config, "first_k_dense_replace", 0)
+    if model.architecture.startswith("Glm4Moe") and spans[0][1] <= dense:
+        refuse(
+            "vLLM's GLM-4 needs a layer with experts in every stage",
+            f"Give the first stage more than {dense} layers in VLLM_PP_LAYER_PARTITION",
+        )
