@@ -14,7 +14,7 @@ class Form(StrEnum):
     SWIGLU_TO_INT8 = "swiglu_to_int8"
     DISPATCH = "dispatch"
     SHARED_IN_COMBINE = "shared_in_combine"
-    COUNTED_GATHER = "counted_gather"
+    LEAN_GATHER = "lean_gather"
     ALL_TO_ALL = "all_to_all"
 
 

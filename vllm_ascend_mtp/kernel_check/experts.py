@@ -38,15 +38,15 @@ def local(bench: Bench) -> None:
         bench.begin("The routing of tokens to experts")
         int8, here = bits[0] < 16, slice(*runner._gather.local)
         _route(bench, runner, runner._run_local_experts, int8, here)
-        counts = runner._most_uncounted < math.inf
-        if counts and bench.begin("The routing of counted rows", Form.COUNTED_GATHER):
-            _route(bench, runner, partial(_run_counted, runner), int8, here, _PREFILL_TOKENS)
+        if runner._gathers_leanly and bench.begin("The routing of gathered rows", Form.LEAN_GATHER):
+            _route(bench, runner, partial(_gather_alone, runner), int8, here, _PREFILL_TOKENS)
 
 
-def _run_counted(runner: Any, tokens: Tensor, logits: Tensor) -> Tensor:
+def _gather_alone(runner: Any, tokens: Tensor, logits: Tensor) -> Tensor:
     alone = copy.copy(runner._gather)
-    alone.groups = []
-    return alone.run_counted(runner._experts, *runner._route(tokens, logits), tokens)
+    alone.groups, alone.run_tokens = [], len(tokens)
+    routed = *runner._route(tokens, logits), tokens
+    return alone.run_routed(runner._experts, *routed, counted=runner._most_uncounted < math.inf)
 
 
 def all_to_all(bench: Bench, int8: bool) -> None:

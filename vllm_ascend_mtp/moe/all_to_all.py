@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Iterator
+from itertools import zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -23,8 +25,10 @@ Stages = Generator[None, None, T]
 Every rank yields as often.
 """
 
-ROUND_TOKENS = 4608
-"""Of each rank at a time: a chunk of 4,096 tokens, and a step's rows."""
+ROUND_TOKENS = 2304
+"""Of each rank in a round: 2,048 and a share of a step's rows. It bounds the workspace."""
+_ROUNDS_AT_ONCE = 3
+"""One on its way out, one at the experts and one on its way back."""
 
 
 def to_the_end(stages: Stages[T]) -> T:
@@ -41,61 +45,89 @@ class AllToAll:
     def __init__(self, group: GroupCoordinator, experts: int, top_k: int, most_tokens: int) -> None:
         self.group, self.top_k = group, top_k
         self.firsts = first_experts(experts, group.world_size)
-        # One token of every rank always fits, so cutting a round comes to an end.
+        # One token of every rank always fits, so cutting the rounds comes to an end.
         room = round_up(int(ROOM_FOR_SKEW * min(most_tokens, ROUND_TOKENS)), group.world_size)
         self.most_rows = room * top_k
+        """That a rank gets in a round."""
 
     def run(
         self, experts: Experts, most: int, tokens: Tensor, weights: Tensor, ids: Tensor
     ) -> Stages[Tensor]:
         """`most` is the largest of the ranks' numbers of tokens."""
-        return self._in_parts(cdiv(most, ROUND_TOKENS), experts, tokens, weights, ids)
+        rounds = cdiv(most, ROUND_TOKENS)
+        while True:  # All ranks read the same table, so they all cut their tokens as often.
+            counts = self.read_counts(ids, rounds)
+            busiest = int(np.add.reduceat(counts.sum(1), self.firsts[:-1], axis=1).max())
+            if busiest <= self.most_rows:
+                return self._in_rounds(experts, counts, tokens, weights, ids)
+            rounds = cdiv(rounds * busiest, self.most_rows)
 
-    def run_fullest_round(self, experts: Experts, like: Tensor) -> None:
-        """With the largest messages and the largest workspace that any routing can bring about."""
-        ranks, count = self.group.world_size, self.most_rows // self.top_k
-        ids = np.tile(np.array(self.firsts[:-1], np.int32), self.most_rows // ranks)
-        on_device = async_tensor_h2d(ids.reshape(count, self.top_k), device=like.device)
-        tokens, weights = (like.new_zeros(count, width) for width in (like.shape[1], self.top_k))
-        to_the_end(self._round(experts, tokens, weights, on_device))
+    def run_fullest(self, experts: Experts, like: Tensor, passes: int) -> None:
+        """The largest messages and workspace that any routing brings about, in `passes` at once."""
+        ranks, rows = self.group.world_size, self.most_rows * _ROUNDS_AT_ONCE
+        counts = np.zeros((_ROUNDS_AT_ONCE, ranks, self.firsts[-1]), np.int64)
+        counts[..., self.firsts[:-1]] = self.most_rows // ranks
+        ids = np.tile(np.array(self.firsts[:-1], np.int32), rows // ranks).reshape(-1, self.top_k)
+        choices = like.new_zeros(ids.shape), async_tensor_h2d(ids, device=like.device)
+        tokens = like.new_zeros(len(ids), like.shape[1])
+        stages = [self._in_rounds(experts, counts, tokens, *choices) for _ in range(passes)]
+        deque(zip_longest(*stages), maxlen=0)
 
-    def read_counts(self, counts: Tensor, rows: int) -> np.ndarray:
-        """`[ranks, experts]`: what each rank sends each expert. This rank's add up to `rows`."""
-        return self.group.all_gather(counts[None], dim=0).cpu().numpy()
+    def read_counts(self, ids: Tensor, rounds: int) -> np.ndarray:
+        """`[rounds, ranks, experts]`: the rows that each rank sends each expert."""
+        size = rounds * cdiv(len(ids), rounds), self.firsts[-1]
+        chosen = ids.new_zeros(size, dtype=torch.float32)
+        chosen[: len(ids)].scatter_(1, ids.long(), 1)
+        counts = chosen.unflatten(0, (rounds, -1)).sum(1)
+        table = self.group.all_gather(counts[None], dim=0).cpu().numpy()
+        return table.astype(np.int64).swapaxes(0, 1)
 
-    def _in_parts(self, parts: int, experts: Experts, *routed: Tensor) -> Stages[Tensor]:
-        own, results = len(routed[0]), []
-        step = cdiv(own, parts)
-        for start in range(0, parts * step, step):
-            # A rank that has run out of tokens sends its last one again.
-            part = slice(min(start, own - 1), start + step)
-            results.append((yield from self._round(experts, *(each[part] for each in routed))))
-        return torch.cat(results)[:own] if parts > 1 else results[0]
+    def _in_rounds(self, experts: Experts, counts: np.ndarray, *routed: Tensor) -> Stages[Tensor]:
+        """The rounds are staggered, so that rows travel while the experts work on others."""
+        size = cdiv(len(routed[0]), len(counts))
+        results: list[Tensor] = []
+        under_way: deque[Iterator[None]] = deque(maxlen=_ROUNDS_AT_ONCE)
+        for turn in range(len(counts) + _ROUNDS_AT_ONCE - 1):
+            if turn:
+                yield
+            if turn < len(counts):
+                parts = (each[turn * size : (turn + 1) * size] for each in routed)
+                under_way.appendleft(self._round(experts, counts[turn], results, *parts))
+            for stages in under_way:
+                next(stages, None)
+        return torch.cat(results) if len(results) > 1 else results[0]
 
     def _round(
-        self, experts: Experts, tokens: Tensor, weights: Tensor, ids: Tensor
-    ) -> Stages[Tensor]:
+        self,
+        experts: Experts,
+        counts: np.ndarray,
+        results: list[Tensor],
+        tokens: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+    ) -> Stages[None]:
+        """A rank may have no token left to send, and may get none."""
         rank, firsts, int8 = self.group.rank_in_group, self.firsts, experts.up.takes_int8
-        rows, row_of_choice, counts, scales = sort_by_expert(
-            tokens, ids, firsts[-1], [0, firsts[-1]], int8
-        )
-        by_expert = self.read_counts(counts, len(rows))
-        by_rank = np.add.reduceat(by_expert, firsts[:-1], axis=1)
-        # All ranks read the same table, so all of them cut the round, or none.
-        if (parts := cdiv(int(by_rank.sum(0).max()), self.most_rows)) > 1:
-            del rows
-            return (yield from self._in_parts(parts, experts, tokens, weights, ids))
+        by_rank = np.add.reduceat(counts, firsts[:-1], axis=1)
         sent, received = by_rank[rank].tolist(), by_rank[:, rank].tolist()
-        # Each step takes the place of the one before, whose memory is then free.
+        if any(sent):
+            rows, row_of_choice, _, scales = sort_by_expert(
+                tokens, ids, firsts[-1], [0, firsts[-1]], int8
+            )
+        else:
+            rows = tokens.new_empty(tokens.shape, dtype=torch.int8 if int8 else None)
+            scales = tokens.new_empty(0, dtype=torch.float32)
+        # Each parcel takes the place of the one before, whose memory is then free.
         parcel = [rows, scales] if int8 else [rows]
         del rows
         parcel = yield from self._swap(parcel, sent, received)
         if any(received):
-            parcel = [_run_arrivals(experts, parcel, by_expert[:, firsts[rank] : firsts[rank + 1]])]
+            parcel = [_run_arrivals(experts, parcel, counts[:, firsts[rank] : firsts[rank + 1]])]
         else:
             parcel = [tokens[:0]]
         parcel = yield from self._swap(parcel, received, sent)
-        return sum_by_token(parcel[0], row_of_choice, weights)
+        if any(sent):
+            results.append(sum_by_token(parcel[0], row_of_choice, weights))
 
     def _swap(
         self, parcel: list[Tensor], sent: list[int], received: list[int]

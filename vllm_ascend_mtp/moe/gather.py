@@ -12,14 +12,17 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.moe.exchange import ROOM_FOR_SKEW
 from vllm_ascend_mtp.moe.experts import Experts
 from vllm_ascend_mtp.moe.routing import first_experts, sort_by_expert, sum_by_token
 
 MOST_GATHERED_TOKENS = 16384
 """From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
+SMALL_MESSAGE = 1 << 23
+"""In values of gathered tokens. Up to here, one collective is faster than several smaller ones."""
 SMALL_WORKSPACE = 1 << 28
-"""In values of sorted rows. Up to here, counting and quantizing first cost more than they save."""
+"""In values of sorted rows. Up to here, the host does not wait for their count."""
 
 
 class Gather:
@@ -33,6 +36,9 @@ class Gather:
         self.local = first_experts(moe.num_experts, moe.ep_size)[moe.ep_rank : moe.ep_rank + 2]
         self.run_tokens = max(_gathered_at_once(config) // self.ranks, 1)
         """Of each rank at a time."""
+        self.is_lean = bool(groups) and Form.LEAN_GATHER not in withdrawn
+        """Whether it may quantize tokens before they travel, and count rows."""
+        self.most_unrouted = min(SMALL_MESSAGE // (moe.hidden_dim * self.ranks), self.run_tokens)
         choices = self.ranks * moe.experts_per_token
         self.most_uncounted = SMALL_WORKSPACE // (moe.hidden_dim * choices)
         """Tokens a rank, for whose every choice there is room."""
@@ -40,21 +46,37 @@ class Gather:
         self.most_rows = max(int(ROOM_FOR_SKEW * even), (self.most_uncounted + 1) * choices)
 
     def run(self, run_experts: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Every rank routes all tokens."""
         return self._scattered(run_experts(*map(self._gathered, inputs)))
 
-    def run_counted(
-        self, experts: Experts, weights: Tensor, ids: Tensor, tokens: Tensor, fullest: bool = False
-    ) -> Tensor:
-        """Tokens travel as the experts take them, and the workspace holds only this rank's rows.
+    def run_routed(self, experts: Experts, *routed: Tensor, **options: bool) -> Tensor:
+        """On this rank's weights, ids and tokens."""
+        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
+        runs = zip(*(part.split(self.run_tokens) for part in routed), strict=True)
+        results = [self._run_once(experts, *parts, **options) for parts in runs]
+        return torch.cat(results) if len(results) > 1 else results[0]
 
-        The host reads their count while the tokens are under way. `fullest` takes the most memory
-        that any routing can.
+    def _run_once(
+        self,
+        experts: Experts,
+        weights: Tensor,
+        ids: Tensor,
+        tokens: Tensor,
+        counted: bool = False,
+        fullest: bool = False,
+    ) -> Tensor:
+        """If `counted`, the host learns while the tokens travel how many rows need room here.
+
+        `fullest` then takes the most memory that any routing can.
         """
         ids = self._gathered(ids)
-        count = self.start_count(ids)
-        parcel = torch_npu.npu_dynamic_quant(tokens) if experts.up.takes_int8 else (tokens,)
+        count = self.start_count(ids) if counted else None
+        quantizes = self.is_lean and experts.up.takes_int8
+        parcel = torch_npu.npu_dynamic_quant(tokens) if quantizes else (tokens,)
         routed = [self._gathered(weights), ids, *map(self._gathered, parcel)]
         del parcel
+        if count is None:
+            return self._scattered(self.run_local(experts, *routed))
         if (rows := count()) <= self.most_rows and not fullest:
             return self._scattered(self.run_local(experts, *routed, rows=max(rows, 1)))
         # So many tokens at a time fit, whatever they choose.

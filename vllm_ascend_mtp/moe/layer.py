@@ -52,8 +52,8 @@ class AscendMoERunner(MoERunner):
         ):  # There vLLM's own scaling guards against overflow.
             experts.routed_scaling_factor *= self.routed_scaling_factor
             self.routed_scaling_factor = 1.0
-        self._choose_exchanges(get_current_vllm_config())
         self._settings = Settings.of(get_current_vllm_config())
+        self._choose_exchanges(get_current_vllm_config())
         shared = self._shared_experts
         self._fuses_shared = shared is not None and is_fusable(shared._layer)
 
@@ -90,12 +90,10 @@ class AscendMoERunner(MoERunner):
 
         Counting makes the host wait, so it is only for passes that are too large for any graph.
         """
-        moe = self.moe_config
+        moe, wish = self.moe_config, self._settings.prefill_exchange
         gather = self._gather = Gather(self._groups_with_other_tokens(), moe, config)
-        self._in_graphs = cdiv(largest_graph_tokens(config), moe.sp_size)
-        longest = self._in_graphs + cdiv(
-            config.scheduler_config.max_num_batched_tokens, moe.sp_size
-        )
+        in_graphs = cdiv(largest_graph_tokens(config), moe.sp_size)
+        longest = in_graphs + cdiv(config.scheduler_config.max_num_batched_tokens, moe.sp_size)
         self._most_dispatched, self._combine_adds = 0, False
         self._most_uncounted = self._most_gathered = math.inf
         dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
@@ -103,15 +101,22 @@ class AscendMoERunner(MoERunner):
         if dispatch and gather.ranks == dispatch.ranks:
             if Form.DISPATCH not in withdrawn:
                 self._prepare_dispatch(dispatch)
-            most = max(self._in_graphs, self._most_dispatched, dispatch.most_gathered())
+            by_wish = {"auto": dispatch.most_gathered(), "gather": math.inf, "all_to_all": 0}
+            most = max(in_graphs, self._most_dispatched, by_wish[wish])
             if most < longest and Form.ALL_TO_ALL not in withdrawn:
                 # The same ranks as EP's, without the buffers of one more communicator.
                 group = gather.groups[0] if len(gather.groups) == 1 else get_ep_group()
                 self._all_to_all = AllToAll(group, dispatch.experts, dispatch.top_k, longest)
                 self._most_gathered = longest = int(most)
-        most = max(self._in_graphs, self._most_dispatched, gather.most_uncounted)
-        if gather.groups and most < longest and Form.COUNTED_GATHER not in withdrawn:
+        elif wish == "all_to_all":
+            logger.warning_once(
+                '"prefill_exchange" has no effect: an all-to-all needs expert parallelism, and '
+                "ranks that each have their own tokens."
+            )
+        most = max(in_graphs, self._most_dispatched, gather.most_uncounted * (wish != "gather"))
+        if gather.is_lean and most < longest:
             self._most_uncounted = most
+        self._gathers_leanly = gather.is_lean and min(most, gather.most_unrouted) < longest
 
     def _prepare_dispatch(self, dispatch: Dispatch) -> None:
         self._most_dispatched, reason = dispatch.limit()
@@ -199,19 +204,12 @@ class AscendMoERunner(MoERunner):
         return self._gather_and_scatter(*inputs)[:own]
 
     def _gather_and_scatter(self, *inputs: torch.Tensor, fullest: bool = False) -> torch.Tensor:
-        gather, count = self._gather, len(inputs[0])
-        if count > self._most_uncounted:
-            run = partial(gather.run_counted, self._experts, fullest=fullest)
-        elif count > gather.run_tokens:
-            run = partial(gather.run, partial(gather.run_local, self._experts))
-        else:
+        gather, tokens = self._gather, inputs[0]
+        counted = len(tokens) > self._most_uncounted
+        if len(tokens) <= gather.most_unrouted and not counted:
             return gather.run(self._run_local_experts, *inputs)
-        # Routed once, where they are, and not by every rank in every run.
-        routed = *self._route(*inputs), inputs[0]
-        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
-        runs = zip(*(part.split(gather.run_tokens) for part in routed), strict=True)
-        results = [run(*parts) for parts in runs]
-        return torch.cat(results) if len(results) > 1 else results[0]
+        routed = *self._route(*inputs), tokens
+        return gather.run_routed(self._experts, *routed, counted=counted, fullest=fullest)
 
     def _show_the_memory_profile(self, count: int) -> None:
         """Its own tokens all choose the same experts, so most ranks would see no workspace."""
@@ -222,7 +220,9 @@ class AscendMoERunner(MoERunner):
         """Of the exchanges that passes of up to `count` tokens a rank may take outside graphs."""
         if count > self._most_gathered:
             # As large as what a round finds there: the shared expert's and earlier rounds' results.
-            self._all_to_all.run_fullest_round(self._experts, self._blank_inputs(2 * count)[0])
+            results = self._blank_inputs(2 * count)[0]
+            passes = 2 if self._settings.micro_batch_prefill_tokens else 1
+            self._all_to_all.run_fullest(self._experts, results, passes)
             count = int(self._most_gathered)
         if self._gather.groups and count > self._most_dispatched:
             self._gather_and_scatter(*self._blank_inputs(count), fullest=True)

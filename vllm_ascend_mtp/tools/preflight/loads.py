@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_mtp.moe.all_to_all import AllToAll
 from vllm_ascend_mtp.moe.gather import Gather
@@ -18,12 +19,14 @@ def even_loads(skew: float = 1.0) -> Iterator[None]:
     """But for this rank, whose experts get `skew` times the mean. Each read still takes place."""
     read_counts, start_count = AllToAll.read_counts, Gather.start_count
 
-    def every_ranks(exchange: AllToAll, counts: Tensor, rows: int) -> np.ndarray:
-        read_counts(exchange, counts, rows)
-        ranks, firsts = exchange.group.world_size, exchange.firsts
-        here = min(round(skew * rows / ranks), rows)
-        by_rank = [here, *_dealt(rows - here, ranks - 1)]
-        return np.tile(np.concatenate(list(map(_dealt, by_rank, np.diff(firsts)))), (ranks, 1))
+    def every_ranks(exchange: AllToAll, ids: Tensor, rounds: int) -> np.ndarray:
+        table, ranks = read_counts(exchange, ids, rounds), exchange.group.world_size
+        table[:] = 0
+        for counts, part in zip(table, ids.split(cdiv(len(ids), rounds)), strict=False):
+            here = min(round(skew * part.numel() / ranks), part.numel())
+            by_rank = [here, *_dealt(part.numel() - here, ranks - 1)]
+            counts[:] = np.concatenate(list(map(_dealt, by_rank, np.diff(exchange.firsts))))
+        return table
 
     def this_ranks(gather: Gather, ids: Tensor) -> Callable[[], int]:
         read, (first, end) = start_count(gather, ids), gather.local
