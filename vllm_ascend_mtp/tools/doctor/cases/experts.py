@@ -1,6 +1,8 @@
 """Choosing experts, and running those on this rank."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,12 +46,12 @@ def _gating(name: str, sigmoid: bool, groups: int, kept: int) -> Case:
     return Case(f"expert choice, {name}", inputs, run, reference)
 
 
-def routed_tokens(hidden: int) -> Inputs:
+def routed_tokens(hidden: int, tokens: int = TOKENS) -> Inputs:
     """With one square matrix for each expert."""
     return {
-        "tokens": half(TOKENS, hidden),
-        "ids": torch.rand(TOKENS, EXPERTS).topk(TOP_K).indices.int(),
-        "weights": torch.rand(TOKENS, TOP_K),
+        "tokens": half(tokens, hidden),
+        "ids": torch.rand(tokens, EXPERTS).topk(TOP_K).indices.int(),
+        "weights": torch.rand(tokens, TOP_K),
         "matrices": half(EXPERTS, hidden, hidden),
     }
 
@@ -71,27 +73,45 @@ def weighted_sum(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor)
     return torch.einsum("teo,te->to", every_expert, shares)
 
 
-def _local_experts(name: str, first: int, end: int) -> Case:
+def sort_rows(
+    tokens: Tensor, ids: Tensor, experts: int, **options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    counted = {"active_num": ids.numel(), "expert_tokens_num_type": 1}
+    return torch_npu.npu_moe_init_routing_v2(
+        tokens, ids, expert_num=experts, expert_tokens_num_flag=True, **counted | options
+    )
+
+
+def sum_rows(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+    weights = None if weights is None else weights.to(rows.dtype)
+    return torch_npu.npu_moe_finalize_routing(
+        rows[None], None, None, None, weights, places, None, 3
+    )
+
+
+def _local_experts(
+    name: str, first: int, end: int, int8: bool = False, counted: bool = False
+) -> Case:
     def run(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) -> Outputs:
-        rows, row_of_choice, counts, _ = torch_npu.npu_moe_init_routing_v2(
-            tokens,
-            ids,
-            active_num=TOKENS * TOP_K,
-            expert_num=EXPERTS,
-            expert_tokens_num_type=1,
-            expert_tokens_num_flag=True,
-            active_expert_range=[first, end],
-        )
+        options: dict[str, Any] = {"active_expert_range": [first, end]}
+        if int8:
+            tokens, options["scale"] = torch_npu.npu_dynamic_quant(tokens)
+        if counted:
+            options["active_num"] = int(((ids >= first) & (ids < end)).sum(dtype=torch.int32))
+        rows, row_of_choice, counts, scales = sort_rows(tokens, ids, EXPERTS, **options)
+        if int8:
+            rows = (rows * scales[:, None]).to(matrices.dtype)
         out = multiply_by_expert(rows, matrices[first:end], counts)
-        return torch_npu.npu_moe_finalize_routing(
-            out[None], None, None, None, weights.to(out.dtype), row_of_choice, None, 3
-        )
+        return sum_rows(out, row_of_choice, weights)
 
     def reference(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor) -> Outputs:
         """A choice of another rank's expert has row -1, and must add nothing."""
         return weighted_sum(tokens, ids, weights * ((first <= ids) & (ids < end)), matrices)
 
-    return Case(f"experts, {name}", lambda _: routed_tokens(128), run, reference)
+    # From 256 tokens on, another kernel sorts rows that it need not quantize.
+    tokens = 320 if int8 or counted else TOKENS
+    case = Case(f"experts, {name}", lambda _: routed_tokens(128, tokens), run, reference)
+    return replace(case, graphs=() if counted else case.graphs, rounds_to_int8=int8)
 
 
 CASES = [
@@ -101,4 +121,7 @@ CASES = [
     _local_experts("all on this rank", 0, EXPERTS),
     _local_experts("some on this rank", 4, 12),
     _local_experts("one on this rank", 5, 6),
+    _local_experts("gathered in int8", 4, 8, int8=True),
+    _local_experts("counted", 4, 8, counted=True),
+    _local_experts("counted and gathered in int8", 4, 8, int8=True, counted=True),
 ]
