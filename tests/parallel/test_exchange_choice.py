@@ -1,10 +1,12 @@
-"""When tokens are dispatched, in what buffer, and whether the operator agrees."""
+"""Which exchange tokens take, in what buffer, and whether the operator and the clock agree."""
 
 import pytest
 import torch
 import torch_npu
 
 from vllm_ascend_mtp.moe.exchange import Dispatch
+from vllm_ascend_mtp.simulator.clock.forms import Work
+from vllm_ascend_mtp.simulator.clock.pricing import Pricer, chip_of
 from vllm_ascend_mtp.simulator.rules import ContractError
 
 A2, A3 = "Ascend910B3", "Ascend910_9392"
@@ -64,3 +66,21 @@ def test_the_limit_is_the_last_batch_that_the_operator_takes(
         send(most)
     with pytest.raises(ContractError):
         send(most + 1)
+
+
+@pytest.mark.parametrize("chip", [A2, A3])
+@pytest.mark.parametrize("ranks", [2, 4, 8, 16, 32, 64, 128])
+def test_a_long_prefill_takes_the_exchange_that_the_clock_finds_faster(chip, ranks):
+    dispatch, tokens, pricer = deepseek(chip, ranks), 2048, Pricer(chip_of(chip))
+
+    def time(out, back, rows):
+        """Rows go out in int8, and come back in bf16."""
+        messages = (out, rows * dispatch.hidden), (back, 2 * rows * dispatch.hidden)
+        return sum(
+            pricer.price(kind, f"{kind}_{ranks}", Work(ranks=ranks, sent=size)).microseconds
+            for kind, size in messages
+        )
+
+    gathering = time("all_gather", "reduce_scatter", tokens * ranks)
+    sending = time("all_to_all", "all_to_all", tokens * dispatch.top_k)
+    assert (tokens > dispatch.most_gathered()) == (sending < gathering)

@@ -14,20 +14,24 @@ TOKENS, EXPERTS, TOP_K, HIDDEN = 9, 12, 4, 32
 BF16 = torch.bfloat16
 
 
-def draw(width, int8):
+def draw(width, int8, experts=EXPERTS):
     """The two stacks as a checkpoint holds them, each with its scales."""
     torch.manual_seed(0)
-    for shape in (EXPERTS, 2 * width, HIDDEN), (EXPERTS, HIDDEN, width):
+    for shape in (experts, 2 * width, HIDDEN), (experts, HIDDEN, width):
         levels = torch.randint(-127, 128, shape, dtype=torch.int8)
         scale = torch.full(shape[:2], 2.0**-6 / 2 ** round(shape[2].bit_length() / 2))
         yield (levels, scale) if int8 else ((levels * scale[..., None]).to(BF16), None)
 
 
-def share(tokens, weights, ids, stacks, local):
+def experts_of(stacks, local):
     def place(tensor):
         return None if tensor is None else Parameter(tensor[local].to("npu"), requires_grad=False)
 
-    experts = Experts(*(matrices(*map(place, stack), BF16, nz_mode=2) for stack in stacks))
+    return Experts(*(matrices(*map(place, stack), BF16, nz_mode=2) for stack in stacks))
+
+
+def share(tokens, weights, ids, stacks, local):
+    experts = experts_of(stacks, local)
     rows, row_of_choice, counts, scales = sort_by_expert(
         tokens.to("npu"), ids.to("npu"), EXPERTS, [local.start, local.stop], experts.up.takes_int8
     )

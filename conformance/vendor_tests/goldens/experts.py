@@ -67,27 +67,47 @@ def gating(cann: ModuleType, norm_type: int, groups: tuple[int, int], biased: bo
     all_experts={"local": [0, _EXPERTS], "quant_mode": -1},
     some_experts={"local": [8, 16], "quant_mode": -1},
     to_int8={"local": [8, 16], "quant_mode": 1},
+    counted_int8={"local": [8, 16], "quant_mode": -1, "gathered": True},
 )
-def init_routing(vendor: ModuleType, local: list[int], quant_mode: int) -> None:
-    x, ids = bf16(_TOKENS, _HIDDEN), _choices()
+def init_routing(
+    vendor: ModuleType, local: list[int], quant_mode: int, gathered: bool = False
+) -> None:
+    """Tokens that were `gathered` are int8 with scales, and their rows have been counted."""
+    x, ids = (int8 if gathered else bf16)(_TOKENS, _HIDDEN), _choices()
+    scale = torch.rand(_TOKENS) if gathered else None
+    here = (local[0] <= ids) & (ids < local[1])
     options = {
-        "active_num": ids.numel(),
+        "active_num": int(here.sum()) if gathered else ids.numel(),
         "expert_tokens_num_type": 1,
         "expert_tokens_num_flag": True,
         "quant_mode": quant_mode,
     }
     defaults = {"row_idx_type": 0, "drop_pad_mode": 0, "expert_capacity": -1}
     rows, places, counts, row_scales = suite_of(vendor).cpu_op_exec(
-        x.float().numpy(), ids.numpy(), None, None, local, **options, **defaults
+        x.float().numpy(),
+        ids.numpy(),
+        None if scale is None else scale.numpy(),
+        None,
+        local,
+        **options,
+        **defaults,
     )
     ours = simulate(
-        "npu_moe_init_routing_v2", x, ids, expert_num=_EXPERTS, active_expert_range=local, **options
+        "npu_moe_init_routing_v2",
+        x,
+        ids,
+        scale=scale,
+        expert_num=_EXPERTS,
+        active_expert_range=local,
+        **options,
     )
     assert_same(ours[0][: len(rows)], rows, within=int(quant_mode == 1))
     assert_same(ours[1], places)
     assert_same(ours[2], counts)
     if quant_mode == 1:
         assert_near(ours[3][: len(rows)], row_scales[:, 0], 1e-5)
+    if gathered:
+        assert_same(ours[3], row_scales)
 
 
 @golden("npu_moe_finalize_routing", custom_op_test("npu_moe_finalize_routing_v2"))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.simulator.operators.support import BF16, assert_rounds_to, int32, rand, run
+from vllm_ascend_mtp.simulator.rules import ContractError
 
 
 def top(scores, candidates, count):
@@ -66,6 +67,16 @@ def test_init_routing_sorts_stably_and_poisons_the_rest():
     _, index, counts, _ = run("npu_moe_init_routing_v2", **arguments, row_idx_type=1)
     assert index.tolist() == [2, 5, 0, 3, 2**31 - 1, 2**31 - 1]
     assert counts.item() == 2**63 - 1
+
+
+def test_init_routing_makes_room_for_counted_rows_and_drops_none():
+    x, ids = rand(3, 8), int32([[2, 0], [1, 2], [4, 1]])
+    arguments = {"x": x, "expert_idx": ids, "expert_num": 5, "active_expert_range": [1, 4]}
+    rows, index, _, scales = run("npu_moe_init_routing_v2", **arguments, active_num=4)
+    assert torch.equal(rows, x[[1, 2, 0, 1]])
+    assert (len(index), len(scales)) == (6, 4)
+    with pytest.raises(ContractError, match="would drop some of 4 rows"):
+        run("npu_moe_init_routing_v2", **arguments, active_num=3)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
