@@ -17,6 +17,8 @@ ABSORBED_WIDTH = 1 + MAX_DRAFT_TOKENS
 # Merging a chunk costs as much as attending to 500 more keys, so longer ones gain little.
 _LONGEST_CHUNK = 32768
 _PADDED_PROMPTS = 8
+EXCHANGE_IN_KEYS = 4096
+"""By the clock, the exchanges for an absorbed query cost about that many keys a DCP rank."""
 # As read, joined, gathered from the shards, picked, and made contiguous.
 _ENTRY_COPIES = 5
 # Queries and results, before and after padding. DCP also packs, exchanges and casts them.
@@ -31,6 +33,7 @@ class Budget(NamedTuple):
     absorbed_tokens: int = 0
     """Of all a step's absorbed prompts, with their padding."""
     longest_absorbed: int = 0
+    shards: int = 1
 
     @classmethod
     def of(cls, config: VllmConfig) -> Budget:
@@ -41,6 +44,7 @@ class Budget(NamedTuple):
             if parallel.prefill_context_parallel_size > 1 and shards == 1:
                 longest //= 2  # Each rank would repeat the work that the other form splits.
             room = step.max_num_batched_tokens + _PADDED_PROMPTS * ABSORBED_WIDTH
+            room = min(room, step.max_num_seqs * round_up(longest, ABSORBED_WIDTH))
             absorbed = min(size // _query_bytes(config), room)
             if step.max_num_batched_tokens <= longest:  # Long contexts are then seldom expanded.
                 size = absorbed * _query_bytes(config)
@@ -50,12 +54,14 @@ class Budget(NamedTuple):
         )
         tokens = max(tokens // unit, 1) * unit
         size = max(tokens * _key_bytes(config), absorbed * _query_bytes(config) if absorbed else 0)
-        return cls(size, tokens, absorbed, longest)
+        return cls(size, tokens, absorbed, longest, shards)
 
     def absorbs(self, counts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
         """Which prompts attend to the latents as they are. The longest contexts get room first."""
         padded = round_up(counts, ABSORBED_WIDTH)
-        chosen = (counts > 0) & (counts <= self.longest_absorbed) & (contexts >= padded)
+        keys = contexts + EXCHANGE_IN_KEYS * self.shards * (self.shards > 1)
+        pays = counts * keys <= self.longest_absorbed * contexts
+        chosen = pays & (counts > 0) & (contexts >= padded)
         order = np.argsort(-contexts, kind="stable")
         chosen[order] &= np.cumsum((padded * chosen)[order]) <= self.absorbed_tokens
         return chosen

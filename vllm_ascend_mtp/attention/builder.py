@@ -26,10 +26,6 @@ def cache_shard(config: VllmConfig) -> Shard:
     return Shard(group.world_size, group.rank_in_group, interleave)
 
 
-def context_workspace(config: VllmConfig) -> int:
-    return Budget.of(config).context_tokens
-
-
 class Spans(NamedTuple):
     starts: np.ndarray
     query_lens: np.ndarray
