@@ -12,6 +12,7 @@ from vllm.model_executor.layers.mla import MLAModules
 from vllm_ascend_mtp.attention.fused import Queries
 from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.latents import Latents
+from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.quantization.formats import to_nd, to_nz
 
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
@@ -73,8 +74,22 @@ class Prolog(torch.nn.Module):
 
     def project(self, rows: Rows) -> tuple[Tensor, Tensor, Rows]:
         """Queries, what the cache will be made of, and the latent behind the queries."""
-        latent = self.query_up.prepare(self._parts.q_a_layernorm(self.query_down(*rows)))
+        latent = self._normed(self.query_down(*rows))
         return self.query_up(*latent), self.entry_down(*rows), latent
+
+    def _normed(self, latent: Tensor) -> Rows:
+        norm = self._parts.q_a_layernorm
+        if self.query_up.scale is None or Form.NORM_TO_INT8 in withdrawn:
+            return self.query_up.prepare(norm(latent))
+        # The fused form wants a sum. Twice the rows have the same norm, given four times epsilon.
+        rows, _, _, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+            latent,
+            latent,
+            norm.weight,
+            epsilon=4 * norm.variance_epsilon,
+            output_mask=[True, False],
+        )
+        return Rows(rows, scales)
 
     def forward(
         self,
