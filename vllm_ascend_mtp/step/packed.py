@@ -77,6 +77,13 @@ class Packed:
         self.own = self.shares[self._rank]
         self.size = max(at_least, *(share.size for share in self.shares))
         self.is_split = ranks > 1 and bool(self._counts.any())
+        self._filling = 0
+
+    def fill_up(self, ranks: int, most: int) -> None:
+        """With a prompt that writes nowhere, so that no layer pads the tokens to share them out."""
+        if self.is_alone and self._counts.any() and not self.is_split:
+            self._filling = min(-self.size % ranks, most - self.size)
+            self.size += self._filling
 
     def upload(self, context: StepContext) -> tuple[torch.Tensor, ...]:
         """The token ids, the ids that follow them, their positions, and their requests."""
@@ -137,10 +144,10 @@ class Packed:
             np.add.reduceat(own.counts, firsts),
         )
         prompts = Spans(starts, counts, starts, spans.block_table[firsts])
-        keys = own.offsets + own.counts
+        filling = np.array([self._filling] * (self._filling > 0), int)
         plan.prefill = PrefillMetadata(
-            np.cumsum(own.counts).tolist(),
-            np.cumsum(keys).tolist(),
+            np.cumsum(np.append(own.counts, filling)).tolist(),
+            np.cumsum(np.append(own.offsets + own.counts, filling)).tolist(),
             plan_context(prompts, visibility, context.config, device),
         )
         if self.is_split:

@@ -13,6 +13,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
+from vllm_ascend_mtp.config.model_traits import is_sparse, splits_tokens_for_experts
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import Graphs
@@ -62,6 +63,9 @@ class Pipeline:
         self.cache = cache
         self.sizes = graph_sizes(context.config)
         self._budget = Budget.of(context.config)
+        config, self._token_shares = context.config, 1
+        if splits_tokens_for_experts(config) and not is_sparse(config.model_config):
+            self._token_shares = config.parallel_config.tensor_parallel_size
         self._halved_sizes = micro_batched_sizes(context.config, self.sizes)
         self._uploaders = {size: Uploader(context, size) for size in self.sizes}
         largest = StepBuffers.allocate(context, self._uploaders[self.sizes[-1]].inputs)
@@ -99,6 +103,7 @@ class Pipeline:
         work, is_eager = None, False
         if holds_prefill := bool(batch.is_prefilling.any()):
             packed = Packed(batch, self._budget)
+            packed.fill_up(self._token_shares, context.states.max_num_batched_tokens)
             work = EagerWork(packed, scores_prompts=scores_prompts(context, batch))
             if has_images(context, batch, scheduled):
                 work.images = scheduled.scheduled_encoder_inputs
