@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.harness import faults
+from vllm_ascend_mtp.attention import budget
 from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.step import batch
 from vllm_ascend_mtp.step.pipeline import Pipeline
@@ -26,6 +27,7 @@ class ObservedWorker(AscendWorker):
         # Of the others some are absorbed, and the rest read their context in several chunks.
         self.vllm_config.additional_config.setdefault("absorbed_prefill_tokens", 40)
         self.vllm_config.additional_config.setdefault("prefill_workspace_mib", 3)
+        budget.EXCHANGE_IN_KEYS = 0  # Or DCP would absorb only beside far longer contexts.
         super().init_device()
 
     def compile_or_warm_up_model(self):
@@ -170,6 +172,30 @@ class ObservedWorker(AscendWorker):
     def watch_operators(self):
         self._operators = Counter()
         runtime.native().set_observer(lambda name, *_: self._operators.update([name]))
+
+    def watch_eager_passes(self):
+        """Note the operators of each, which include those that fill the drafter's cache."""
+        stages, self._passes = self.model_runner.pipeline.stages, []
+        target = stages.target
+
+        def run_and_note(rows, lengths, work, drafter):
+            rows.logits.zero_()
+            self.watch_operators()
+            type(target).run_eagerly(target, rows, lengths, work, drafter)
+            self._passes.append(
+                {
+                    "operators": self.watched_operators(),
+                    "holds_decodes": not work.packed.batch.is_prefilling.all(),
+                    "has_logits": bool(rows.logits.cpu().any()),
+                    "replays_before": stages.graphs.replays,
+                }
+            )
+
+        target.run_eagerly = run_and_note
+
+    def watched_eager_passes(self):
+        del self.model_runner.pipeline.stages.target.run_eagerly
+        return self._passes
 
     def watched_operators(self):
         runtime.native().set_observer(None)

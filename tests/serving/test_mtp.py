@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.server import FORKED_ENGINE, Server, mtp, simulating
 from tests.harness.trial import (
+    CHUNK,
     CHUNKED,
     MAX_LENGTH,
     check_decoding_stays_in_graphs,
@@ -148,3 +149,20 @@ def test_a_slot_fault_in_the_cache_is_caught(demo_model, judge):
         trial = run_trial(server, judge, drafts=3)
     with pytest.raises(AssertionError, match="outside the margin"):
         trial.check()
+
+
+@pytest.mark.simulated
+def test_in_mid_prompt_the_drafter_only_fills_its_cache_and_nothing_is_sampled(server):
+    server.rpc("watch_eager_passes")
+    server.generate(prompt_ids(2 * CHUNK, seed=72), 1)
+    first, last = server.rpc("watched_eager_passes")[0]
+    print(first, last)
+    # The target has two layers, of which one has experts.
+    for name, count in {
+        "npu_kv_rmsnorm_rope_cache_v2": 2 + 1,
+        "npu_fused_infer_attention_score_v2": 2,
+        "npu_moe_gating_top_k": 1,
+    }.items():
+        assert first["operators"][f"npu::{name}"] == count
+    assert (first["has_logits"], last["has_logits"]) == (False, True)
+    assert last["replays_before"] == first["replays_before"]

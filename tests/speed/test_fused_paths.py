@@ -1,6 +1,7 @@
 """Each fused path against the plain one, on a model that is wide enough to unlock them all."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
-WIDE = "deepseek-v3-wide"
+WIDE, LAYERS = "deepseek-v3-wide", 2
 PLAIN = {"enable_mlapo": False, "multistream_overlap_shared_expert": False, "weight_nz_mode": 0}
 PROLOG, SWIGLU = "npu::npu_mla_prolog_v3", "npu::npu_dequant_swiglu_quant"
 NORM = "npu::npu_add_rms_norm_dynamic_quant"
@@ -30,6 +31,16 @@ def run(server, quantized):
     return torch.tensor(choice["logprobs"]["token_logprobs"]), server.rpc("watched_operators")[0]
 
 
+def check_a_long_prompt_leaves_decodes_the_prolog(server):
+    server.rpc("watch_eager_passes")
+    with ThreadPoolExecutor(1) as pool:
+        decoding = pool.submit(server.generate, prompt_ids(3, seed=1), 60)
+        while not decoding.done():
+            server.generate(prompt_ids(64, seed=1), 1)
+    (steps,) = server.rpc("watched_eager_passes")
+    assert {step["operators"].get(PROLOG) for step in steps if step["holds_decodes"]} == {LAYERS}
+
+
 @pytest.mark.parametrize(
     ("quantized", "fused"),
     [(None, {PROLOG}), ("W8A8_DYNAMIC", {PROLOG, SWIGLU, NORM})],
@@ -40,6 +51,7 @@ def test_the_fused_paths_agree_with_the_plain_ones(quantized, fused):
     with serve(model, 3, "--additional-config", tiled) as server:
         logprobs, operators = run(server, quantized)
         (loading,) = server.rpc("loading")
+        check_a_long_prompt_leaves_decodes_the_prolog(server)
     with serve(
         model, 3, "--additional-config", json.dumps(PLAIN), fault="no_fused_quantization"
     ) as server:
