@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
 
@@ -19,11 +20,15 @@ def blocks_at_a_time(block_size: int, shard: Shard) -> int:
 
 
 def gather(cache: Tensor, blocks: Tensor, shard: Shard) -> Tensor:
-    """The ranks' parts of `blocks[i]` become blocks `i * ranks` and on, in order of position."""
-    whole = cache.new_empty(len(blocks) * shard.size, *cache.shape[1:])
+    """All ranks' parts of these blocks, as the pages that `table_of_copy` names."""
+    whole, dcp = cache.new_empty(len(blocks) * shard.size, *cache.shape[1:]), get_dcp_group()
     step = blocks_at_a_time(cache.shape[1], shard)
     for some, part in zip(blocks.split(step), whole.split(step * shard.size), strict=True):
-        in_order(get_dcp_group().all_gather(cache.index_select(0, some), dim=0), shard, part)
+        own = cache.index_select(0, some)
+        if shard.interleave == cache.shape[1]:  # Each page is whole, wherever it lands.
+            torch.distributed.all_gather_into_tensor(part, own, dcp.device_group)
+        else:
+            in_order(dcp.all_gather(own, dim=0), shard, part)
     return whole
 
 
@@ -48,7 +53,14 @@ def groups(table: np.ndarray, counts: np.ndarray, room: int) -> Iterator[tuple[s
     yield slice(first, len(table)), blocks
 
 
-def table_of_copy(table: np.ndarray, blocks: np.ndarray, ranks: int) -> np.ndarray:
-    """Past a request's end it names any block of the copy."""
+def table_of_copy(
+    table: np.ndarray, blocks: np.ndarray, block_size: int, shard: Shard
+) -> np.ndarray:
+    """Past a request's end it names any page of the copy."""
+    pages = np.arange(len(blocks) * shard.size)
+    if shard.interleave == block_size:  # A message holds one rank's pages, then the next one's.
+        size = blocks_at_a_time(block_size, shard) * shard.size
+        messages = np.split(pages, range(size, len(pages), size))
+        pages = np.concatenate([some.reshape(shard.size, -1).T.ravel() for some in messages])
     places = np.searchsorted(blocks, table).clip(max=len(blocks) - 1)
-    return (places[..., None] * ranks + np.arange(ranks)).reshape(len(table), -1)
+    return pages.reshape(-1, shard.size)[places].reshape(len(table), -1)

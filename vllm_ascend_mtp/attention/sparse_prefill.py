@@ -38,7 +38,7 @@ class SparsePlanner:
         self.shares = token_shares(config)
         self.most_repeated = (self.shares > 1) * 2 * self.shares * requests * (1 + self._has_pcp)
         """The tokens that a deal can add, by giving some to several ranks."""
-        block_size = config.cache_config.block_size
+        self._block_size = block_size = config.cache_config.block_size
         self._block_positions = block_size * shard.size
         longest = cdiv(config.model_config.max_model_len, self._block_positions)
         message = min(sparse_context.blocks_at_a_time(block_size, shard), requests * longest)
@@ -66,7 +66,7 @@ class SparsePlanner:
             run = slice(pieces * rows.start, pieces * rows.stop)
             ends, pages = np.cumsum(counts[run]), table[run]
             if blocks is not None:
-                pages = sparse_context.table_of_copy(pages, blocks, self._shard.size)
+                pages = sparse_context.table_of_copy(pages, blocks, self._block_size, self._shard)
             paging = map(upload, (pages, ends, starts[run] + counts[run]))
             prefill.runs.append(
                 SparseMetadata(
