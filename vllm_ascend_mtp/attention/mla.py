@@ -230,7 +230,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
             pcp = get_pcp_group()
             compressed = pcp.all_gather(compressed, dim=0)
             own = [part.chunk(pcp.world_size)[pcp.rank_in_group] for part in cos_sin]
-        cos, sin = cos_sin
+        compressed, cos, sin = map(plan.to_keep, (compressed, *cos_sin))
         return self.cache.write(compressed, self.parts.kv_a_layernorm, cos, sin, plan), own
 
     def _selects(self, plan: AttentionPlan) -> bool:

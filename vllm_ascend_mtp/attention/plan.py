@@ -129,6 +129,8 @@ class AttentionPlan:
     sparse_prefill: SparsePrefill | None = None
     split: bool = False
     """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
+    kept: torch.Tensor | None = None
+    """Or only these of them, where attention reads nothing but a sharded cache."""
     padding: Padding | None = None
     packed: tuple[tuple[slice, AttentionPlan], ...] = ()
     """The parts that follow the rows in an eager pass, each with its tokens."""
@@ -166,6 +168,9 @@ class AttentionPlan:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+    def to_keep(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens if self.kept is None else tokens.index_select(0, self.kept)
 
     def places(self, block_size: int) -> torch.Tensor:
         """Each slot's block and offset, for an operator that cannot skip a token.

@@ -202,7 +202,9 @@ class SparseAttention:
     def _remember(self, keys: torch.Tensor, plan: AttentionPlan) -> None:
         if plan.split:
             keys = get_pcp_group().all_gather(keys, dim=0)
-        self._indexer.remember(keys, plan.places(self._indexer.cache.entries.shape[1]))
+        self._indexer.remember(
+            plan.to_keep(keys), plan.places(self._indexer.cache.entries.shape[1])
+        )
 
     def _weights(self, hidden_states: torch.Tensor) -> torch.Tensor:
         assert self._projections is not None

@@ -130,8 +130,11 @@ class Packed:
     def _plan_dealt(self, size: int, context: StepContext, cache: PagedCache) -> AttentionPlan:
         """Under PCP every rank caches the tokens of all, so the slots cover all."""
         own, visibility, device = self._dealt[self._rank], cache.visibility, context.device
-        slots = async_tensor_h2d(self._slots(self._dealt, size, cache), device=device)
-        plan = AttentionPlan(slots, split=self.is_split)
+        slots, kept = self._slots(self._dealt, size, cache), None
+        if visibility.sparse and visibility.shard.size > 1:
+            places = np.union1d(np.flatnonzero(slots != NO_SLOT), 0)  # No write may be empty.
+            slots, kept = slots[places], async_tensor_h2d(places, device=device)
+        plan = AttentionPlan(async_tensor_h2d(slots, device=device), split=self.is_split, kept=kept)
         spans = self._spans(own, cache)
         if visibility.sparse:
             planner = SparsePlanner(context.config, visibility.shard)
