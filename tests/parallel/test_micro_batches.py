@@ -1,4 +1,4 @@
-"""`--enable-dbo`: decode steps in two halves, on two streams of a device that runs late."""
+"""`--enable-dbo`: steps in two halves, on two streams of a device that runs late."""
 
 import json
 import shutil
@@ -9,12 +9,19 @@ from safetensors.torch import load_file, save_file
 from tests.demo_checkpoint import derived
 from tests.harness.command import config_of
 from tests.harness.judge import RememberingJudge
-from tests.harness.layouts import DCP2, DP2, EP, PCP2, TORCHAIR, TP2, check, serve
+from tests.harness.layouts import DCP2, DP2, EP, ON_FIRST_RANK, PCP2, TORCHAIR, TP2, check, serve
 from tests.harness.server import LATE, mtp, simulating
+from tests.harness.trial import run_trial
 from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.reference.language import prompt_ids
 
 DBO = "--enable-dbo", "--dbo-decode-token-threshold", 8
+PREFILL_TOO = (
+    *("--dbo-prefill-token-threshold", 60, "--long-prefill-token-threshold", 150),
+    *("--additional-config", '{"prefill_exchange": "all_to_all"}'),
+    *("--worker-extension-cls", "tests.parallel.halves_windows.HalvesWindows"),
+)
 
 
 @pytest.fixture
@@ -42,8 +49,13 @@ def test_halves_give_the_same_tokens_and_drafts(deeper_model):
         steps, collectives = (after[key] - before[key] for key in ("decode_steps", "collectives"))
         return collectives / steps
 
-    with serve(deeper_model, 2, *TP2, *DP2, *EP, *DBO, env={LATE: "1"}) as server:
-        check(server, RememberingJudge(deeper_model), 2, ranks=4)
+    # With this buffer, only the graphs' tokens are dispatched.
+    judge, env = RememberingJudge(deeper_model), {LATE: "1", "HCCL_BUFFSIZE": "3"}
+    with serve(deeper_model, 2, *TP2, *DP2, *EP, *DBO, *PREFILL_TOO, env=env) as server:
+        run_trial(server, judge, 2, [(prompt_ids(301, 1), 60)], headers=ON_FIRST_RANK).check()
+        assert server.ask_every_rank("halved_passes") == [["alone"]] * 2 + [["idle"]] * 2
+        check(server, judge, 2, ranks=4, counts_rows=True)
+        assert "beside rows" in set().union(*server.ask_every_rank("halved_passes"))
         names = {graph["name"] for graph in server.rpc("captured_graphs")[0]}
         assert {name for name in names if "halves" in name} == {
             "target_halves_3",
@@ -59,6 +71,11 @@ def test_the_threshold_counts_the_drafts_too(demo_model):
     assert not config.parallel_config.use_ubatching
 
 
+def test_without_graphs_only_prefills_are_halved(demo_model):
+    settings = Settings.of(config_of(demo_model, *DP2, *EP, "--enable-dbo", "--enforce-eager"))
+    assert (settings.micro_batch_tokens, settings.micro_batch_prefill_tokens) == (0, 512)
+
+
 @pytest.mark.parametrize(
     ("family", "flags", "cause"),
     [
@@ -68,7 +85,6 @@ def test_the_threshold_counts_the_drafts_too(demo_model):
         ("deepseek-v3", DP2, "data and expert parallelism"),
         ("deepseek-v3", (*DP2, *EP, *TORCHAIR), "ACL graphs"),
         ("deepseek-v3", (*DP2, *EP, "--enforce-eager"), "ACL graphs"),
-        ("deepseek-v3", (*DP2, *EP, "--dbo-prefill-token-threshold", 64), "only decode steps"),
         ("deepseek-v3", (*DP2, *EP, "--pipeline-parallel-size", 2), "pipeline"),
     ],
 )

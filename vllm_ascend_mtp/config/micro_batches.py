@@ -17,16 +17,26 @@ def configure_micro_batches(config: VllmConfig) -> None:
     from vllm.config import CUDAGraphMode
 
     parallel, model = config.parallel_config, config.model_config
+    if model is None:
+        return
+    has_acl_graphs = not (
+        Settings.of(config).torchair_graph_config.enabled
+        or model.enforce_eager
+        or config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
+    )
     if parallel.use_ubatching:
         if parallel.num_ubatches != 2:
             refuse("a step is cut into two micro-batches, and no more", "Remove --ubatch-size")
-        threshold = {"micro_batch_tokens": parallel.dbo_decode_token_threshold}
-        config.additional_config = threshold | config.additional_config
+        thresholds = {"micro_batch_prefill_tokens": parallel.dbo_prefill_token_threshold}
+        decode = parallel.dbo_decode_token_threshold
+        if has_acl_graphs or decode != type(parallel).dbo_decode_token_threshold:
+            thresholds["micro_batch_tokens"] = decode
+        config.additional_config = thresholds | config.additional_config
         parallel.enable_dbo, parallel.ubatch_size = False, 0
     settings = Settings.of(config)
-    if model is None or not settings.micro_batch_tokens:
+    if not (settings.micro_batch_tokens or settings.micro_batch_prefill_tokens):
         return
-    text, mode = model.hf_text_config, config.compilation_config.cudagraph_mode
+    text = model.hf_text_config
     known = text.model_type in _MODEL_TYPES and model.use_mla
     plain = getattr(text, "moe_layer_freq", 1) == 1 and not hasattr(text, "llama_4_scaling")
     for unfit, need in (
@@ -41,16 +51,10 @@ def configure_micro_batches(config: VllmConfig) -> None:
             "data and expert parallelism, whose exchange it hides",
         ),
         (
-            settings.torchair_graph_config.enabled
-            or model.enforce_eager
-            or mode == CUDAGraphMode.NONE,
-            "ACL graphs, which can hold two streams",
+            settings.micro_batch_tokens and not has_acl_graphs,
+            "ACL graphs, which can hold two streams, or else no --dbo-decode-token-threshold",
         ),
         (parallel.dbo_schedule == "all-reduce-overlap", "the default --dbo-schedule"),
-        (
-            parallel.dbo_prefill_token_threshold != type(parallel).dbo_prefill_token_threshold,
-            "no --dbo-prefill-token-threshold, since only decode steps are cut",
-        ),
     ):
         if unfit:
             refuse(f"micro-batching needs {need}", "Change that, or remove --enable-dbo")

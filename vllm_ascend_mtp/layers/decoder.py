@@ -11,6 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
+from vllm_ascend_mtp.moe.all_to_all import Stages
 
 
 class States(NamedTuple):
@@ -64,17 +65,27 @@ class AscendDecoderLayer(DeepseekV2DecoderLayer):
         return States(heads, states.residual, states.is_scattered)
 
     def after_attention(self, states: States) -> States:
+        states = self._before_mlp(states)
+        options = {"already_sequence_parallel": True} if states.is_scattered else {}
+        return states._replace(hidden=self.mlp(states.hidden, **options))
+
+    def after_attention_in_stages(self, states: States) -> Stages[States]:
+        if not hasattr(self.mlp, "experts"):
+            return self.after_attention(states)
+        states = self._before_mlp(states)
+        return states._replace(hidden=(yield from self.mlp.experts.in_stages(states.hidden)))
+
+    def _before_mlp(self, states: States) -> States:
         hidden, residual = self.self_attn.o_proj(states.hidden)[0], states.residual
         if not self.use_sequence_parallel_moe:
-            normed, residual = self.post_attention_layernorm(hidden, residual)
-            return States(self.mlp(normed), residual)
+            return States(*self.post_attention_layernorm(hidden, residual))
         assert residual is not None
         ranks = get_tp_group()
         hidden = ranks.reduce_scatter(self._in_equal_shares(hidden), dim=0)
         if not states.is_scattered:
             residual = self._in_equal_shares(residual).chunk(ranks.world_size)[ranks.rank_in_group]
         normed, residual = self.post_attention_layernorm(hidden, residual)
-        return States(self.mlp(normed, already_sequence_parallel=True), residual, True)
+        return States(normed, residual, True)
 
     def _in_equal_shares(self, tokens: Tensor) -> Tensor:
         """CANN's pad takes two kernels and six times as long, even when it adds nothing."""

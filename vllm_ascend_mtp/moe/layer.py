@@ -71,6 +71,11 @@ class AscendMoERunner(MoERunner):
         )
         self._experts = Experts(up, down)
 
+    @property
+    def fewest_sent_tokens(self) -> float:
+        """Of a DP rank, in a pass that takes the all-to-all."""
+        return self._most_gathered * self.moe_config.sp_size + 1
+
     def in_stages(self, tokens: torch.Tensor) -> Stages[torch.Tensor]:
         """The whole layer, gate and shared expert included. Only an all-to-all yields."""
         if self._most_tokens(tokens) <= self._most_gathered:

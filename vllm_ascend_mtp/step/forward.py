@@ -66,20 +66,20 @@ class Forward(NamedTuple):
         **inputs: torch.Tensor,
     ) -> Any:
         """Without `across_dp`, every DP rank has as many tokens as this one."""
-        positions = self._within_rope(positions).flatten()
-        with override_forward_context(self._context(plan, across_dp)):
+        positions = self.within_rope(positions).flatten()
+        with override_forward_context(self.context(plan, across_dp)):
             return model(input_ids=input_ids.flatten(), positions=positions, **inputs)
 
     def in_halves(
         self, model: Any, plan: AttentionPlan, input_ids: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
         """The target on `[rows, width]` tokens, as two micro-batches."""
-        (count, width), positions = positions.shape, self._within_rope(positions)
-        with override_forward_context(self._context(plan)):
+        (count, width), positions = positions.shape, self.within_rope(positions)
+        with override_forward_context(self.context(plan)):
             embeddings = model.embed_input_ids(input_ids.flatten()).unflatten(0, (count, width))
         halves = [
             Half(
-                self._context(plan_of(rows, plan, width)),
+                self.context(plan_of(rows, plan, width)),
                 positions[rows].flatten(),
                 States(embeddings[rows].flatten(0, 1)),
             )
@@ -87,10 +87,10 @@ class Forward(NamedTuple):
         ]
         return run_halves(model.model, halves)
 
-    def _within_rope(self, positions: torch.Tensor) -> torch.Tensor:
+    def within_rope(self, positions: torch.Tensor) -> torch.Tensor:
         return positions.clamp(max=self.config.model_config.max_model_len - 1).long()
 
-    def _context(
+    def context(
         self, plan: AttentionPlan | None, across_dp: DPMetadata | None = None
     ) -> ForwardContext:
         plans = plan and dict.fromkeys(self.config.compilation_config.static_forward_context, plan)

@@ -78,7 +78,7 @@ def run_halves(model: Any, halves: list[Half]) -> Tensor:
                 with torch_npu.npu.stream(aside):
                     states, tokens = layer.after_attention(half.attended), len(half.positions)
                     if following is None:
-                        half.states = _final(model.norm, states, tokens)
+                        half.states = final_states(model.norm, states, tokens)
                     else:
                         half.states = following.before_attention(states, tokens)
                 half.ready = aside.record_event()
@@ -86,7 +86,7 @@ def run_halves(model: Any, halves: list[Half]) -> Tensor:
     return torch.cat([half.states.hidden for half in halves])
 
 
-def _final(norm: torch.nn.Module, states: States, tokens: int) -> States:
+def final_states(norm: torch.nn.Module, states: States, tokens: int) -> States:
     normed = norm(states.hidden, states.residual)[0]
     return States(gathered(normed, tokens) if states.is_scattered else normed)
 

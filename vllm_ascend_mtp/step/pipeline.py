@@ -27,6 +27,7 @@ from vllm_ascend_mtp.step.extras import SamplingExtras
 from vllm_ascend_mtp.step.forward import Forward, PagedCache
 from vllm_ascend_mtp.step.lengths import BoundedLengths, DeviceLengths, ReadBackLengths
 from vllm_ascend_mtp.step.packed import Packed
+from vllm_ascend_mtp.step.prefill_halves import Halving
 from vllm_ascend_mtp.step.prompts import has_images, scores_prompts
 from vllm_ascend_mtp.step.sampling import EVERYTHING, Sampling, cheapest
 from vllm_ascend_mtp.step.stages import Stage, Stages
@@ -67,6 +68,7 @@ class Pipeline:
         if splits_tokens_for_experts(config) and not is_sparse(config.model_config):
             self._token_shares = config.parallel_config.tensor_parallel_size
         self._halved_sizes = micro_batched_sizes(context.config, self.sizes)
+        self._halving = Halving(context, cache)
         self._uploaders = {size: Uploader(context, size) for size in self.sizes}
         largest = StepBuffers.allocate(context, self._uploaders[self.sizes[-1]].inputs)
         self._widths = graph_widths(context.config)
@@ -113,7 +115,9 @@ class Pipeline:
             only_arrivals = self._takes_arrivals and batch.samples.all() and not batch.leading.any()
             holds_prefill = is_eager or not only_arrivals
         rows, samples = len(batch.rows.owners), bool(batch.samples.any())
-        vote = agree(Vote(rows, is_eager, holds_prefill, samples, packed_tokens, alone), parallel)
+        stays_whole = work is not None and not self._halving.suits(work.packed)
+        own = Vote(rows, is_eager, holds_prefill, samples, stays_whole, packed_tokens, alone)
+        vote = agree(own, parallel)
         if not vote.rows:
             return None
         size = self.sizes[bisect_left(self.sizes, vote.rows)]
@@ -130,6 +134,7 @@ class Pipeline:
             if parallel.data_parallel_size > 1:
                 in_rows = (1 - torch.tensor(vote.packed_alone)) * step.size * context.width
                 step.eager.across_dp = DPMetadata(in_rows + torch.tensor(vote.packed_tokens))
+                step.eager.halves = self._halving.tokens(vote, in_rows)
         return step
 
     def run_target(self, step: Step) -> None:

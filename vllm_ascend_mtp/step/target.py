@@ -20,6 +20,7 @@ from vllm_ascend_mtp.step.context import StepContext
 from vllm_ascend_mtp.step.drafters.base import Drafter
 from vllm_ascend_mtp.step.forward import Forward
 from vllm_ascend_mtp.step.packed import Packed
+from vllm_ascend_mtp.step.prefill_halves import run_in_halves
 from vllm_ascend_mtp.step.prompts import InOrder
 
 
@@ -29,6 +30,8 @@ class EagerWork:
 
     packed: Packed
     across_dp: DPMetadata | None = None
+    halves: tuple[DPMetadata, DPMetadata] | None = None
+    """The same for each micro-batch, if the pass runs as two."""
     images: dict[str, list[int]] | None = None
     """Those still to be encoded, if the step has any image tokens."""
     scores_prompts: bool = False
@@ -82,7 +85,11 @@ class Target:
         if work.images is not None:
             in_order = InOrder(context, packed, len(rows.positions))
             embeddings["inputs_embeds"] = in_order.embed(input_ids, work.images)
-        hidden = self._pass(plan, input_ids, positions, work.across_dp, **embeddings)
+        if work.halves is None:
+            hidden = self._pass(plan, input_ids, positions, work.across_dp, **embeddings)
+        else:
+            inputs = input_ids, positions, work.halves
+            hidden = run_in_halves(context, self._forward, plan, packed, *inputs)
         if hidden is None:
             return
         states = hidden[:in_rows]

@@ -14,6 +14,7 @@ class Vote(NamedTuple):
     is_eager: bool
     holds_prefill: bool
     samples: bool
+    stays_whole: bool
     packed_tokens: list[int]
     """By DP rank, like the next."""
     packed_alone: list[int]
@@ -26,6 +27,7 @@ def agree(own: Vote, parallel: ParallelConfig) -> Vote:
     *flags, packed_tokens, packed_alone = own
     votes = torch.tensor([*flags, *packed_tokens, *packed_alone], dtype=torch.int32)
     torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX, get_dp_group().cpu_group)
-    rows, is_eager, holds_prefill, samples = votes[: len(flags)].tolist()
+    rows, *wishes = votes[: len(flags)].tolist()
+    is_eager, holds_prefill, samples, stays_whole = map(bool, wishes)
     by_rank = votes[len(flags) :].view(2, -1).tolist()
-    return Vote(rows, bool(is_eager), bool(holds_prefill), bool(samples), *by_rank)
+    return Vote(rows, is_eager, holds_prefill, samples, stays_whole, *by_rank)
