@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.estimates import report, targets
+from benchmarks.estimates import growth, report, targets
 from benchmarks.estimates.cases import CASES, Case
 
 
@@ -24,7 +24,20 @@ def estimate(case: Case, baseline: bool, more_flags: list[str]) -> dict[str, Any
     if run.returncode:
         problems = json.loads(run.stdout)["problems"] if run.stdout else ""
         sys.exit(f"{run.stderr}\nPreflight failed on {case.name}. {problems}")
-    return json.loads(run.stdout)["steps"][-1 if case.chunk else 0]["estimate"]
+    return figures(case, json.loads(run.stdout))
+
+
+def figures(case: Case, found: dict[str, Any]) -> dict[str, Any]:
+    """The step's estimate in a report of preflight's, and what else the tables show."""
+    step, memory = found["steps"][-1 if case.chunk else 0], found["memory"]
+    by_operator = step["estimate"]["ms_by_operator"]
+    held = memory["weight_bytes"] + memory["cache_bytes"]
+    return step["estimate"] | {
+        "launches": step["counts"]["launches"],
+        "working_gib": (step["peak_memory_bytes"] - held) / 2**30,
+        "attention_ms": by_operator.get("npu_fused_infer_attention_score_v2", 0),
+        "merging_ms": by_operator.get("npu_attention_update", 0),
+    }
 
 
 def main() -> None:
@@ -48,7 +61,8 @@ def main() -> None:
         (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
     report.plot(rows, given.out / "estimates.png")
     print(report.text(rows))
-    print(f"\n{targets.text({row.case.name: row.ours for row in rows})}")
+    estimates = {row.case.name: row.ours for row in rows}
+    print(f"\n{targets.text(estimates)}\n\n{growth.text(estimates)}")
     print(f"\nThe plot and each operator's time are in {given.out}.")
 
 

@@ -30,6 +30,9 @@ class Case:
     sharded: dict[str, int] = field(default_factory=dict)
     """The ranks that share each part, as `finegrained_tp_config` names the parts."""
     micro_batches: bool = False
+    pcp: int = 1
+    dcp: int = 1
+    flashcomm: bool = False
     with_baseline: bool = False
     published_ms: float | None = None
     source: str = ""
@@ -37,20 +40,24 @@ class Case:
     @property
     def name(self) -> str:
         layout = f"DP{self.data_parallel}"
+        layout += f" x PCP{self.pcp}" * (self.pcp > 1)
         layout += f" x TP{self.tensor_parallel}" * (self.tensor_parallel > 1)
+        layout += f", DCP{self.dcp}" * (self.dcp > 1)
         load = f"{self.requests} x {self.tokens:,}"
         if self.chunk is None:
-            marks = {
-                f"{self.model} decode, {self.chip}, {layout}, {load}, K = {self.drafts}": True,
-                self.sampling: self.sampling != "greedy",
-                "int8 caches": self.int8_caches,
-                **{f"{part} over {ranks}": True for part, ranks in self.sharded.items()},
-                "micro-batches": self.micro_batches,
-            }
-            return ", ".join(mark for mark, applies in marks.items() if applies)
-        if self.chunk < self.tokens:
+            load += f", K = {self.drafts}"
+        elif self.chunk < self.tokens:
             load = f"{self.chunk:,} after {self.tokens - self.chunk:,}"
-        return f"{self.model} prefill, {self.chip}, {layout}, {load}"
+        kind = "prefill" if self.chunk else "decode"
+        marks = {
+            f"{self.model} {kind}, {self.chip}, {layout}, {load}": True,
+            self.sampling: self.sampling != "greedy",
+            "int8 caches": self.int8_caches,
+            **{f"{part} over {ranks}": True for part, ranks in self.sharded.items()},
+            "micro-batches": self.micro_batches,
+            "sequence-parallel": self.flashcomm,
+        }
+        return ", ".join(mark for mark, applies in marks.items() if applies)
 
     def flags(self, baseline: bool) -> list[str]:
         """For preflight."""
@@ -61,6 +68,8 @@ class Case:
             "quantize": "W8A8",
             "data-parallel-size": self.data_parallel,
             "tensor-parallel-size": self.tensor_parallel,
+            "prefill-context-parallel-size": self.pcp,
+            "decode-context-parallel-size": self.dcp,
             "batch": self.requests,
             "context": self.tokens,
             "acceptance": self.acceptance,
@@ -73,6 +82,7 @@ class Case:
             "compilation-config": {"decode_cudagraph_capture_request_sizes": [self.requests]},
             "kv-cache-dtype": "int8" if self.int8_caches else None,
             "additional-config": {
+                "enable_flashcomm1": self.flashcomm,
                 "enable_sparse_li_c8": self.int8_caches and "index_topk" in self.config,
                 "finegrained_tp_config": {
                     f"{part}_tensor_parallel_size": ranks for part, ranks in self.sharded.items()
@@ -117,6 +127,25 @@ GLM = Case(
 GREEDY = Case("V3.1", DEEPSEEK_V3, 32, 1, 28, 4096, 3)
 TEMPERATURE, TOP_P = (replace(GREEDY, sampling=kind) for kind in ("temperature", "top-p"))
 
+R1_PREFILL = Case(
+    "R1", DEEPSEEK_V3, 32, 1, 2, 4096, 1, chunk=8192, published_ms=3128, source=RECIPES
+)
+R1_HALVES = replace(R1_PREFILL, micro_batches=True, published_ms=2512)
+V32_PREFILL = Case("V3.2", DEEPSEEK_V32, 2, 16, 1, 65535, 1, chunk=16384)
+ON_A_DECODE_SERVER = Case("R1", DEEPSEEK_V3, 32, 1, 1, 39999, 1, chunk=256)
+AFTER_A_LONG_CONTEXT = Case("R1", DEEPSEEK_V3, 32, 1, 1, 135024, 1, chunk=1024)
+_NODE_PREFILL = Case("V3", DEEPSEEK_V3, 4, 4, 1, 4096, 3, chunk=4096)
+_TP_ALONE = Case("V3", DEEPSEEK_V3, 1, 16, 1, 8192, 3, chunk=8192)
+WITHOUT_PCP = Case("R1", DEEPSEEK_V3, 1, 16, 1, 131072, 1, chunk=16384, flashcomm=True)
+WITH_PCP = replace(WITHOUT_PCP, pcp=4)
+_LONGER_ROPE = DEEPSEEK_V3 | {
+    "max_position_embeddings": 409600,
+    "rope_scaling": DEEPSEEK_V3["rope_scaling"] | {"factor": 100},
+}
+GROWING = [
+    Case("R1", _LONGER_ROPE, 4, 16, 1, tokens, 1, chunk=4000) for tokens in (4000, 40000, 400000)
+]
+
 CASES = [
     replace(_R1, with_baseline=True),
     R1,
@@ -133,7 +162,16 @@ CASES = [
     TOP_P,
     _NODE,
     replace(_NODE, chip="A2"),
-    Case("R1", DEEPSEEK_V3, 32, 1, 2, 4096, 1, chunk=8192, published_ms=3128, source=RECIPES),
-    Case("V3.2", DEEPSEEK_V32, 2, 16, 1, 65535, 1, chunk=16384),
-    Case("R1", DEEPSEEK_V3, 32, 1, 1, 8191, 1, chunk=256),
+    R1_PREFILL,
+    R1_HALVES,
+    V32_PREFILL,
+    ON_A_DECODE_SERVER,
+    AFTER_A_LONG_CONTEXT,
+    _NODE_PREFILL,
+    replace(_NODE_PREFILL, chip="A2"),
+    _TP_ALONE,
+    replace(_TP_ALONE, flashcomm=True),
+    WITHOUT_PCP,
+    WITH_PCP,
+    *GROWING,
 ]

@@ -1,9 +1,10 @@
-"""What a decode step should cost at most, and how the estimates stand against that."""
+"""What a step should cost at most, and how the estimates stand against that."""
 
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from benchmarks.estimates import cases
 from benchmarks.estimates.cases import GLM, GREEDY, R1, TEMPERATURE, TOP_P, V32, Case
 
 
@@ -11,8 +12,8 @@ class Target(NamedTuple):
     measure: str
     case: Case
     figure: str
-    over: Case | float | None
-    """What the figure is divided by: the same figure of another step, or a number."""
+    over: Case | str | float | None
+    """What it is divided by: the same figure of another step, another of this one, or a number."""
     at_most: float
 
 
@@ -23,6 +24,27 @@ TARGETS = [
     Target("The sum of their times, over the published", GLM, "kernel_ms", GLM.published_ms, 0.85),
     Target("V3.1's step with top-p, over greedy", TOP_P, "step_ms", GREEDY, 1.03),
     Target("V3.1's step with temperature alone, over greedy", TEMPERATURE, "step_ms", GREEDY, 1.01),
+    Target("R1's prefill, in ms", cases.R1_PREFILL, "step_ms", None, 3128),
+    Target("The same in micro-batches", cases.R1_HALVES, "step_ms", None, 2512),
+    Target("V3.2's prefill, in ms", cases.V32_PREFILL, "step_ms", None, 3000),
+    Target("Launches of 256 tokens after 39,743", cases.ON_A_DECODE_SERVER, "launches", None, 3000),
+    Target(
+        "That step, over its attention", cases.ON_A_DECODE_SERVER, "step_ms", "attention_ms", 1.3
+    ),
+    Target(
+        "Merging over attention, for 1,024 tokens after 134,000",
+        cases.AFTER_A_LONG_CONTEXT,
+        "merging_ms",
+        "attention_ms",
+        0.1,
+    ),
+    Target(
+        "A 128K prompt's time with PCP 4, over without",
+        cases.WITH_PCP,
+        "first_token_ms",
+        cases.WITHOUT_PCP,
+        0.35,
+    ),
 ]
 
 
@@ -33,6 +55,8 @@ def text(estimates: dict[str, dict[str, Any]]) -> str:
         if any(each.name not in estimates for each in (case, over) if isinstance(each, Case)):
             continue
         divisor = estimates[over.name][figure] if isinstance(over, Case) else over
+        if isinstance(divisor, str):
+            divisor = estimates[case.name][divisor]
         ours = estimates[case.name][figure] / (divisor or 1)
         verdict = "met" if ours <= at_most else "missed"
         lines.append(
