@@ -1,5 +1,6 @@
 """One recorded engine run: `python -m conformance.recording.engine RUN`."""
 
+import asyncio
 import sys
 import tempfile
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from typing import Any
 
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
-from vllm import LLM, SamplingParams
+from vllm import LLM, AsyncEngineArgs, SamplingParams, TokensPrompt
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from conformance.runs import RUNS, Run
 from vllm_ascend_mtp.reference import vocabulary
@@ -73,25 +75,43 @@ def write_gqa_model(directory: Path) -> None:
 
 def serve(run: Run, model: Path) -> None:
     profiler = {"profiler": "torch", "torch_profiler_dir": str(model / "traces")}
-    engine = LLM(
-        str(model),
-        worker_cls="conformance.recording.worker.RecordedWorker",
-        max_model_len=MAX_LENGTH,
-        max_num_seqs=2,
-        max_num_batched_tokens=64,
-        profiler_config=profiler if run.profiled else None,
+    options = {
+        "worker_cls": "conformance.recording.worker.RecordedWorker",
+        "max_model_len": MAX_LENGTH,
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": 64,
+        "profiler_config": profiler if run.profiled else None,
         **run.options,
-    )
+    }
+    prompts = [TokensPrompt(prompt_token_ids=prompt_ids(length, seed=0)) for length in REQUESTS]
+    parameters = [SamplingParams(max_tokens=8, **each) for each in REQUESTS.values()]
+    if "data_parallel_size" in options:  # `LLM` would need a program for each rank.
+        asyncio.run(
+            _serve_on_all_ranks(AsyncEngineArgs(str(model), **options), prompts, parameters)
+        )
+        return
+    engine = LLM(str(model), **options)
     if run.profiled:
         engine.start_profile()
-    engine.generate(
-        [{"prompt_token_ids": prompt_ids(length, seed=0)} for length in REQUESTS],
-        [SamplingParams(max_tokens=8, **options) for options in REQUESTS.values()],
-    )
+    engine.generate(prompts, parameters)
     if run.profiled:
         engine.stop_profile()
         if not any(model.glob("traces/*_ascend_pt")):  # vLLM only logs a profiler's errors.
             sys.exit("The profiler wrote nothing.")
+
+
+async def _serve_on_all_ranks(
+    arguments: AsyncEngineArgs, prompts: list[TokensPrompt], parameters: list[SamplingParams]
+) -> None:
+    async def generate(index: int) -> None:
+        async for _ in engine.generate(prompts[index], parameters[index], str(index)):
+            pass
+
+    engine = AsyncLLM.from_engine_args(arguments)
+    try:
+        await asyncio.gather(*map(generate, range(len(prompts))))
+    finally:
+        engine.shutdown()
 
 
 if __name__ == "__main__":
