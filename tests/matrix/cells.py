@@ -22,7 +22,7 @@ AXES = (
     ("no-EP", "EP"),
     ("PCP1", "PCP2"),
     ("DCP1", "DCP2"),
-    ("one-server", "disaggregated"),
+    ("one-server", "disaggregated", "pipelined"),
     ("chunked", "unchunked"),
     ("prefix-cache", "no-prefix-cache"),
     ("async", "sync"),
@@ -31,6 +31,8 @@ AXES = (
     ("bf16-cache", "int8-cache"),
     ("unsharded", "sharded"),
     ("no-DBO", "DBO"),
+    ("no-flashcomm", "flashcomm"),
+    ("gather", "all-to-all"),
 )
 AXIS_OF = {value: axis for axis in AXES for value in axis}
 # Each family, in the layouts that its operators use.
@@ -49,11 +51,15 @@ BEYOND_PAIRS = (
     "deepseek-v3.2+W8A8+TP2+DP2+EP",
     "glm-4+W8A8+torchair+TP2+DP2+EP",
     "glm-4-lite+TP2+DP2+EP",
+    # So does a sparse model's context under PCP and DCP together.
+    "deepseek-v3.2+W8A8+torchair+PCP2+DCP2+int8-cache",
 )
+GLM_4 = "glm-4", "glm-4-lite"
 SPARSE = "deepseek-v3.2", "glm-5.2"
 _SHARDED = {f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "embedding", "oproj", "mlp")}
 _FLAGS = {
-    "DBO": ("--enable-dbo", "--dbo-decode-token-threshold", 2),
+    "DBO": ("--enable-dbo", "--dbo-prefill-token-threshold", 2),
+    "pipelined": ("--pipeline-parallel-size", 2),
     "eager": ("--enforce-eager",),
     "TP2": TP2,
     "DP2": DP2,
@@ -118,7 +124,18 @@ class Cell(tuple):
     @property
     def cost(self):
         """Ranks take time, and tracing on each of them takes more."""
-        return self.ranks * (1 + ("torchair" in self)) + ("disaggregated" in self)
+        return self.ranks * (1 + ("torchair" in self)) + ("one-server" not in self) + self.ranks * ("pipelined" in self)
+
+    @property
+    def environment(self):
+        """With a buffer this small, the prompts' tokens are too many to dispatch."""
+        return {"HCCL_BUFFSIZE": "3"} if "all-to-all" in self else {}
+
+    @property
+    def on_one_rank(self):
+        """The decode server of a pipelined cell."""
+        alone = "TP1", "DP1", "no-EP", "PCP1", "DCP1", "no-flashcomm", "gather", "disaggregated"
+        return Cell.of(*self, *alone)
 
     @property
     def pairs(self):
@@ -133,7 +150,13 @@ class Cell(tuple):
             settings["forking"] = {"root_cache_threshold": 1}
         if "sharded" in self:
             settings["finegrained_tp_config"] = _SHARDED
-        own = (flag for value in self for flag in _FLAGS.get(value, ()))
+        if "flashcomm" in self:
+            settings["enable_flashcomm1"] = True
+        if "all-to-all" in self:
+            settings["prefill_exchange"] = "all_to_all"
+        own = [flag for value in self for flag in _FLAGS.get(value, ())]
+        if "DBO" in self and "ACL" in self:
+            own += "--dbo-decode-token-threshold", 2
         return (
             *CHUNKED,
             *FEW_GRAPHS,

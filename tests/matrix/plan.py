@@ -1,5 +1,6 @@
 """Cells that between them hold every pair of values that start-up does not refuse."""
 
+import json
 import random
 import re
 from functools import cache
@@ -8,24 +9,36 @@ from itertools import combinations, product
 from tqdm import tqdm
 
 from tests.harness.command import config_of
-from tests.matrix.cells import AXES, Cell
+from tests.matrix.cells import AXES, GLM_4, Cell
 
 # There one of the settings is ignored, and so a pass would say nothing.
 _IGNORED = (
     *(("DP1", "sharded"), ("TP2", "sharded")),
     *(("K2of3", needs_dp) for needs_dp in ("DP2", "sharded", "DBO")),
+    *((other, "flashcomm") for other in (*GLM_4, "TP1", "DP2", "no-EP", "sharded", "DBO")),
+    ("no-EP", "all-to-all"),
+    ("disaggregated", "all-to-all"),  # A decode server has no long prefill.
 )
 PAIRS = [p for axes in combinations(AXES, 2) for p in product(*axes) if p not in _IGNORED]
 # What a value is tried with, unless its pair says otherwise.
-_COMPANY = {"int8-cache": ("deepseek-v3.2", "W8A8"), "sharded": ("DP2",), "DBO": ("DP2", "EP")}
+_COMPANY = {
+    "int8-cache": ("deepseek-v3.2", "W8A8"),
+    "sharded": ("DP2",),
+    "DBO": ("DP2", "EP", "all-to-all"),
+    "flashcomm": ("TP2", "EP"),
+    "all-to-all": ("DP2", "EP"),
+}
 MOST_RANKS = 4
-_CONSUMER = '{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}'
+_ROLES = {"disaggregated": "kv_consumer", "pipelined": "kv_producer"}
 
 
 @cache
 def refusal(cell):
     """Start-up's own reason for refusing a cell, if it does."""
-    transfer = ("--kv-transfer-config", _CONSUMER) if "disaggregated" in cell else ()
+    transfer = []
+    for role in map(_ROLES.get, _ROLES.keys() & cell):
+        connector = {"kv_connector": "MooncakeConnectorV1", "kv_role": role}
+        transfer = ["--kv-transfer-config", json.dumps(connector)]
     try:
         config_of(cell.checkpoint, *cell.flags, *transfer)
     except ValueError as error:
@@ -38,13 +51,18 @@ def has_its_ranks(cell):
     """EP and DCP add no ranks. They share out those of other axes."""
     experts_spread = "EP" not in cell or cell.ranks > 1
     cache_spreads = "DCP2" not in cell or "TP2" in cell or "PCP2" in cell
-    means_something = cell.pairs.isdisjoint(_IGNORED)
-    return experts_spread and cache_spreads and means_something and cell.ranks <= MOST_RANKS
+    splits_tokens = cell.family not in GLM_4 and ("DP2" in cell or "flashcomm" in cell)
+    tokens_differ = "all-to-all" not in cell or "TP1" in cell or splits_tokens
+    has_halves = "DBO" not in cell or "ACL" in cell or "all-to-all" in cell
+    means_something = cell.pairs.isdisjoint(_IGNORED) and tokens_differ and has_halves
+    fits = cell.ranks * (1 + ("pipelined" in cell)) <= MOST_RANKS
+    return experts_spread and cache_spreads and means_something and fits
 
 
 def smallest_with(pair):
     company = [other for value in pair for other in _COMPANY.get(value, ())]
-    cells = (Cell.of(*company, *ranks, *pair) for ranks in [(), ("TP2",), ("PCP2",)])
+    layouts = (), ("TP2",), ("PCP2",), ("DP1", "TP2", "flashcomm"), ("DP1", "PCP2"), ("gather",)
+    cells = (Cell.of(*company, *ranks, *pair) for ranks in layouts)
     return next(filter(has_its_ranks, cells))
 
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 def marked(name):
     cell = Cell.named(name)
-    alone = cell.ranks == 1 and "disaggregated" not in cell
+    alone = cell.ranks == 1 and "one-server" in cell
     return pytest.param(cell, id=name, marks=() if alone else pytest.mark.ranks)
 
 

@@ -56,4 +56,3 @@ def test_start_up_still_refuses_and_accepts_what_was_recorded():
     for pair, reason in RECORD.refused.items():
         assert refusal(smallest_with(pair.split("+"))) == reason
     assert [name for name in RECORD.cells if refusal(Cell.named(name))] == []
-    assert "Use either --prefill-context" in refusal(Cell.of("glm-5.2", "PCP2", "DCP2"))

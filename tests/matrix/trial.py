@@ -38,14 +38,18 @@ def judge_of(family, quantized=None, margin=MARGIN):
 @contextmanager
 def serving(cell):
     """Where requests go, and the server that decodes them. A simulated device runs late."""
-    model, late = cell.checkpoint, {LATE: "1"}
-    if "disaggregated" not in cell:
+    model, late = cell.checkpoint, {LATE: "1"} | cell.environment
+    if "one-server" in cell:
         with Server(model, *cell.flags, env=late) as server:
             yield server, server
         return
-    prefill = Side(model, "producer", *(mtp(1) if cell.drafts else ()), *cell.cache_flags, env=late)
-    decode = Side(model, "consumer", *cell.flags, env=late)
-    with together(prefill, decode), Routed(prefill, decode) as front:
+    before, after = (*(mtp(1) if cell.drafts else ()), *cell.cache_flags), cell.flags
+    if "pipelined" in cell:
+        before, after = cell.flags, cell.on_one_rank.flags
+    prefill = Side(model, "producer", *before, env=late)
+    decode = Side(model, "consumer", *after, env=late)
+    sides = prefill, decode, 1 + ("pipelined" in cell and "DP2" in cell)
+    with together(prefill, decode), Routed(*sides) as front:
         yield front, decode
         check_no_block_is_held(prefill)
         assert RECOMPUTE not in decode.log
@@ -54,7 +58,7 @@ def serving(cell):
 def check_cell(cell):
     with serving(cell) as (front, decoder):
         check_output(cell, front)
-        check_ledger(cell, decoder)
+        check_ledger(cell.on_one_rank if "pipelined" in cell else cell, decoder)
         check_no_block_is_held(decoder)
 
 
@@ -87,7 +91,7 @@ def check_output(cell, front):
 def check_ledger(cell, server):
     reads_lengths = "exact" in cell and cell.family not in SPARSE and cell.drafts > 0
     if "eager" not in cell and not reads_lengths:
-        check_decoding_stays_in_graphs(server, cell.ranks)
+        check_decoding_stays_in_graphs(server, cell.ranks, counts_rows="all-to-all" in cell)
         return
     for ledger in server.ask_every_rank("step_ledger"):
         assert ledger["decode_steps"] > 0
