@@ -1,0 +1,1 @@
+"""Expert balance: counting the load, redundant experts, placements, and moving experts live."""
