@@ -5,9 +5,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_mtp.tools.commands import CommandError, demo_model, doctor, preflight
+from vllm_ascend_mtp.tools.commands import CommandError, balance, demo_model, doctor, preflight
 
-_COMMANDS = {"demo-model": demo_model, "doctor": doctor, "preflight": preflight}
+_COMMANDS = {"balance": balance, "demo-model": demo_model, "doctor": doctor, "preflight": preflight}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

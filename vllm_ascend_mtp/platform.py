@@ -9,6 +9,7 @@ import torch_npu
 from typing_extensions import override
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_ascend_mtp.balance.config import configure_balance
 from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import migration, refusals, variables
 from vllm_ascend_mtp.config.caches import configure_caches
@@ -21,7 +22,7 @@ from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.transfer.config import configure_transfer
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -107,6 +108,17 @@ class AscendPlatform(Platform):
 
     @classmethod
     @override
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def check_and_update_eplb_config(cls, parallel_config: ParallelConfig) -> None:
+        if (policy := parallel_config.eplb_config.policy) not in (None, "default"):
+            refusals.refuse(f"there is no EPLB policy {policy!r}", "Remove it, for vLLM's own")
+
+    @classmethod
+    @override
     def get_attn_backend_cls(
         cls,
         selected_backend: Any,
@@ -164,6 +176,7 @@ class AscendPlatform(Platform):
             vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
         configure_quantization(vllm_config)
         migration.migrate_config(vllm_config)
+        configure_balance(vllm_config)
         refusals.check(vllm_config)
         check_profiler(vllm_config.profiler_config)
         configure_caches(vllm_config)

@@ -19,6 +19,8 @@ FLAGS = {
     "--attention-config.use_prefill_query_quantization": flag(
         "attention", use_prefill_query_quantization=True
     ),
+    "--eplb-config.communicator": "--eplb-config.communicator nixl",
+    "--eplb-config.enable_migration_batching": "--eplb-config.enable_migration_batching true",
 }
 
 
@@ -65,8 +67,9 @@ def with_every_ignored_setting():
     os.environ.update(dict.fromkeys(given[Place.ENVIRONMENT], "1"))
     connectors = [{"kv_connector": name} for name in given[Place.CONNECTORS]]
     connectors.append(mooncake("consumer", 30200, decode=(1, 1), **given[Place.TRANSFER]))
+    nested = {place.value: given[place] for place in (Place.TORCHAIR, Place.BALANCE)}
     parts = [
-        flag("additional", torchair_graph_config=given[Place.TORCHAIR], **given[Place.ADDITIONAL]),
+        flag("additional", **nested, **given[Place.ADDITIONAL]),
         drafts(3, **given[Place.SPECULATIVE]),
         several(*connectors),
         *(FLAGS[name] for name in given[Place.FLAGS]),

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group, get_tp_group
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_mtp.balance import moves
@@ -25,6 +26,7 @@ from vllm_ascend_mtp.balance.config import BalanceSettings, layout_of
 from vllm_ascend_mtp.balance.files import write_load, write_placement
 from vllm_ascend_mtp.balance.history import History
 from vllm_ascend_mtp.balance.placement import balanced, by_rank, imbalance
+from vllm_ascend_mtp.balance.slots import Slots
 from vllm_ascend_mtp.balance.tally import Tally
 from vllm_ascend_mtp.config.refusals import refuse
 
@@ -35,11 +37,23 @@ _LEAST_GAIN = 0.02
 """Of the busiest rank's load. For less, a layer would only move with the noise."""
 
 
+class Layer(NamedTuple):
+    slots: Slots
+    stacks: list[torch.Tensor]
+
+
 class Balancer:
-    def __init__(self, config: VllmConfig, layers: Iterable[Any], device: torch.device) -> None:
-        """`layers` are the MoE runners of the target, and then the drafter's."""
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        """After the target and the drafter have been loaded."""
         self._settings, self._eplb = BalanceSettings.of(config), config.parallel_config.eplb_config
-        self.layout, self.layers = layout_of(config), list(layers)
+        self.layout = layout_of(config)
+        modules = config.compilation_config.static_forward_context.values()
+        self.layers = [
+            Layer(module.routed_experts.slots, moves.stacks_of(module._experts))
+            for module in modules
+            if isinstance(module, MoERunner)
+        ]
+        assert [layer.slots.layer for layer in self.layers] == list(range(self.layout.layers))
         # The same ranks as EP's, without the buffers of one more communicator.
         groups = get_tp_group(), get_dp_group(), get_pcp_group(), get_ep_group()
         self._group = next(group for group in groups if group.world_size == self.layout.ranks)
@@ -77,16 +91,16 @@ class Balancer:
     def unlike_layers(self) -> list[int]:
         """One for each way in which the experts are stored."""
         kinds = {
-            tuple((stack.shape, stack.dtype) for stack in moves.stacks_of(layer.experts)): index
+            tuple((stack.shape, stack.dtype) for stack in layer.stacks): index
             for index, layer in enumerate(self.layers)
         }
         return list(kinds.values())
 
     def rehearse_move(self, index: int) -> None:
-        """Every slot of every rank gets another expert, and then keeps the one that it had."""
+        """Every slot of every rank is sent another expert, and keeps the one that it had."""
         old, ranks = np.arange(self.layout.slots), self.layout.ranks
         rounds = moves.rounds_between(old, np.roll(old, len(old) // ranks), ranks)
-        for stack in moves.stacks_of(self.layers[index].experts):
+        for stack in self.layers[index].stacks:
             moves.move(stack, rounds, self._group, keep=False)
 
     def before_step(self, holds_prefill: bool) -> None:
@@ -141,7 +155,7 @@ class Balancer:
         layer = self.layers[index]
         if rounds := moves.rounds_between(layer.slots.held, held, self.layout.ranks):
             self._read()  # The counts so far are by the old slots.
-            for stack in moves.stacks_of(layer.experts):
+            for stack in layer.stacks:
                 moves.move(stack, rounds, self._group)
             layer.slots.assign(held)
             self._moved += sum(map(len, rounds))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
 from dataclasses import asdict, dataclass
@@ -63,6 +64,7 @@ def configure_balance(config: VllmConfig) -> None:
     if not (parallel.enable_eplb or any(given.values())):
         return
     _check_deployment(config)
+    parallel.eplb_config = copy.copy(parallel.eplb_config)  # It may be a parser's own default.
     if "dynamic_eplb" in given or "expert_map_record_path" in given:
         moves = given.pop("dynamic_eplb", False) or "expert_map_record_path" in given
         if given.setdefault("mode", "dynamic" if moves else "static") == "static" and moves:

@@ -56,7 +56,7 @@ def stacks_of(experts: torch.nn.Module) -> list[Tensor]:
 
 
 def move(stack: Tensor, rounds: list[Round], group: GroupCoordinator, keep: bool = True) -> None:
-    """It takes up to twice the stack's memory. Without `keep` it is only a rehearsal."""
+    """It takes up to twice the stack's memory. Without `keep` it costs as much, to no effect."""
     # One expert cannot be cut out of tiles, and HCCL would copy all of them to send it.
     plain = to_nd(stack) if is_nz(stack) else stack
     arrived: dict[int, Tensor] = {}
@@ -64,8 +64,11 @@ def move(stack: Tensor, rounds: list[Round], group: GroupCoordinator, keep: bool
         _swap(plain, arrived, sends, group)
     if not arrived:
         return
-    for slot in list(arrived) if keep else ():
-        plain[slot : slot + 1].copy_(arrived[slot])
+    for slot in arrived:
+        if keep:
+            plain[slot].copy_(arrived[slot][0])
+        else:
+            arrived[slot][0].copy_(plain[slot])
     arrived.clear()
     if plain is not stack:
         stack.copy_(to_nz(plain))  # Between equal formats this copies the bytes.

@@ -18,7 +18,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config import sharding
-from vllm_ascend_mtp.config.model_traits import is_sparse, splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import (
+    is_sparse,
+    splits_tokens_for_experts,
+    why_experts_stay,
+)
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -31,6 +35,7 @@ logger = init_logger("vllm.ascend_mtp")
 class Place(Enum):
     ADDITIONAL = "--additional-config"
     TORCHAIR = "torchair_graph_config"
+    BALANCE = "eplb_config"
     SPECULATIVE = "--speculative-config"
     CONNECTORS = "MultiConnector"
     TRANSFER = "kv_connector_extra_config"
@@ -52,6 +57,8 @@ _BALANCE = ignored("Each DP rank admits its requests without regard to the other
 _CACHE_LAYOUT = ignored("The cache keeps the plain ND layout")
 _FLASHCOMM_VARIABLE = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 _FUSED_MC2 = ignored("Dispatch, the experts and combine run as separate operators")
+_NO_SWITCH = ignored("The keys of eplb_config take effect without it")
+_ONE_POLICY = ignored("vLLM's own policy places the experts")
 _ONE_STREAM = ignored("A torchair graph runs on one stream")
 _NO_PASSES = ignored("The layers call the fused operators themselves, with no compiler pass")
 _SCHEDULER = ignored("vLLM's own scheduler runs, with vLLM's flags")
@@ -78,7 +85,10 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "enable_shared_expert_dp": ignored("vLLM's model decides how shared experts are sharded"),
         "enable_sparse_li_c8": honoured("Keeps a sparse model's indexer cache in int8"),
         "enable_sparse_sfa_c8": honoured("Keeps a sparse model's latent cache in int8"),
-        "eplb_config": ignored("Experts stay where they were loaded, and none is redundant"),
+        "eplb_config": honoured(
+            "Counts the experts' load, and copies, places or moves them. "
+            "Without expert parallelism it is ignored, and the log says so"
+        ),
         "finegrained_tp_config": honoured(
             "Shards lm_head, the embedding, o_proj or the dense MLP across DP ranks. "
             "With TP above 1 or without DP it is ignored, and the log says so"
@@ -108,6 +118,25 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "graph_batch_sizes_init": ignored("Without graph_batch_sizes, the default sizes are used"),
         "mode": refused("For ACL graphs, remove torchair_graph_config. For GE's, remove mode"),
     },
+    Place.BALANCE: {
+        "mode": honoured(
+            "Keeps the experts where they were loaded (static) or moves them (dynamic)"
+        ),
+        "dynamic_eplb": honoured("If it is true, as the dynamic mode"),
+        "num_redundant_experts": honoured("As the same key in --eplb-config"),
+        "expert_placement_path": honoured("The placement to start from, in either form of file"),
+        "expert_map_path": honoured("As expert_placement_path"),
+        "expert_map_record_path": honoured(
+            "Moves experts, and saves the placement here after each rebalancing, in the older form"
+        ),
+        "load_record_path": honoured("Saves the load here. vllm-ascend has no such key"),
+        "load_collection_phase": honoured("Counts all steps, or only prefill or decode steps"),
+        "eplb_heat_collection_stage": honoured("As load_collection_phase"),
+        "expert_heat_collection_interval": honoured("The steps whose load decides a placement"),
+        "algorithm_execution_interval": honoured("The further steps between two rebalancings"),
+        "eplb_policy_type": _ONE_POLICY,
+        "stair_config": _ONE_POLICY,
+    },
     Place.SPECULATIVE: {
         "enforce_eager": honoured(
             "Runs the drafter outside the graphs",
@@ -127,6 +156,8 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "use_ascend_direct": ignored("Mooncake's Ascend build takes that transport by itself"),
     },
     Place.ENVIRONMENT: {
+        "DYNAMIC_EPLB": _NO_SWITCH,
+        "EXPERT_MAP_RECORD": _NO_SWITCH,
         "MAX_PATCHES_WITH_RESIZE": honoured("Tiles InternVL's images by area as well as shape"),
         "VLLM_ASCEND_BALANCE_SCHEDULING": _BALANCE,
         _FLASHCOMM_VARIABLE: honoured("If it is 1, as enable_flashcomm1"),
@@ -146,6 +177,10 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "--attention-backend": ignored("Attention always runs on Ascend's own operators"),
         "--attention-config.use_prefill_query_quantization": ignored(
             "It quantizes queries to FP8, which A2 and A3 do not have"
+        ),
+        "--eplb-config.communicator": ignored("Experts always move over HCCL"),
+        "--eplb-config.enable_migration_batching": ignored(
+            "A rank always sends and receives one expert at a time"
         ),
     },
 }
@@ -224,6 +259,17 @@ def _migrate_additional(config: VllmConfig) -> None:
             _ignore(Place.ADDITIONAL, sharding.KEY, reason)
         _migrate_flashcomm(config, kept)
         _migrate_dsa_cp(config, kept)
+        _migrate_balance(config, kept)
+
+
+def _migrate_balance(config: VllmConfig, kept: dict[str, Any]) -> None:
+    key = Place.BALANCE.value
+    if config.model_config is None or not isinstance(kept.get(key), dict):
+        return
+    kept[key] = _sift(Place.BALANCE, kept[key])
+    if kept[key] and (reason := why_experts_stay(config)):
+        del kept[key]
+        _ignore(Place.ADDITIONAL, key, reason)
 
 
 def _migrate_dsa_cp(config: VllmConfig, kept: dict[str, Any]) -> None:
@@ -255,15 +301,18 @@ def _migrate_transfer(config: VllmConfig) -> None:
 
 
 def _migrate_flags(config: VllmConfig) -> None:
-    attention = config.attention_config
+    attention, eplb = config.attention_config, config.parallel_config.eplb_config
     flags = {
         "--attention-backend": attention.backend,
         "--attention-config.use_prefill_query_quantization": (
             attention.use_prefill_query_quantization
         ),
+        "--eplb-config.communicator": eplb.communicator,
+        "--eplb-config.enable_migration_batching": eplb.enable_migration_batching,
     }
     _sift(Place.FLAGS, {flag: value for flag, value in flags.items() if value})
     attention.backend, attention.use_prefill_query_quantization = None, False
+    eplb.communicator, eplb.enable_migration_batching = None, False
 
 
 def _only_connector(outer: KVTransferConfig) -> KVTransferConfig:

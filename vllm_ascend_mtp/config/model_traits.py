@@ -32,6 +32,22 @@ def ranks_of_a_stage(config: VllmConfig) -> int:
     return parallel.world_size_across_dp // parallel.pipeline_parallel_size
 
 
+def why_experts_stay(config: VllmConfig) -> str | None:
+    """None where they can be balanced."""
+    model = config.model_config
+    if not (model.is_moe and hasattr(model.hf_text_config, "first_k_dense_replace")):
+        return "It needs a DeepSeek or a GLM with experts"
+    if not config.parallel_config.enable_expert_parallel or ranks_of_a_stage(config) == 1:
+        return "It needs expert parallelism on two or more ranks"
+    return None
+
+
+def expert_slots(config: VllmConfig) -> int:
+    """A layer's experts, and their redundant copies."""
+    redundant = config.parallel_config.eplb_config.num_redundant_experts
+    return config.model_config.get_num_experts() + redundant
+
+
 def splits_tokens_for_experts(config: VllmConfig) -> bool:
     """Whether each TP rank routes its own share. vLLM's GLM-4 models never do."""
     model, parallel = config.model_config, config.parallel_config

@@ -15,7 +15,8 @@ from vllm_ascend_mtp.tools.commands import CommandError
 SUMMARY = "train a small model with an MTP layer on the CPU, in a few minutes"
 PARSER = "page-parser"
 FAMILIES = (
-    *("deepseek-v3", "deepseek-v3-wide", "deepseek-v3.2", "deepseek-v3.2-wide"),
+    *("deepseek-v3", "deepseek-v3-wide", "deepseek-v3-skewed"),
+    *("deepseek-v3.2", "deepseek-v3.2-wide"),
     *("glm-4", "glm-4-lite", "glm-5.2", "glm-5.2-wide"),
     PARSER,
 )

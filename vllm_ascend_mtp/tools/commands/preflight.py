@@ -56,13 +56,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_amount,
         help="tokens that a decode step gives a request (default: each draft has a chance of 0.7)",
     )
-    add(
+    load = parser.add_mutually_exclusive_group()
+    load.add_argument(
         "--skew",
         metavar="RATIO",
         type=_amount,
         default=1.0,
         help="the load on the busiest rank's experts, over the mean (default: 1)",
     )
+    load.add_argument(
+        "--expert-load", metavar="FILE", type=Path, help="take the skew from a server's saved load"
+    )
+    add("--placement", metavar="FILE", type=Path, help="start from this placement of the experts")
     add(
         "--quantize",
         type=str.upper,
@@ -90,6 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
         prefill=arguments.prefill,
         acceptance=arguments.acceptance,
         skew=arguments.skew,
+        expert_load=arguments.expert_load,
+        placement=arguments.placement,
         recipe=arguments.quantize,
         calibration=arguments.calibration,
     )

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 
 from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
-from vllm_ascend_mtp.tools.demo.families import glm, grouped, sparse, wide
+from vllm_ascend_mtp.tools.demo.families import glm, grouped, skewed, sparse, wide
 
 _STEPS: dict[str, list[Callable[[Checkpoint], None]]] = {
     "deepseek-v3": [],
     "deepseek-v3-wide": [wide.widen],
+    "deepseek-v3-skewed": [skewed.add_idle_experts],
     "deepseek-v3.2": [sparse.as_deepseek],
     "deepseek-v3.2-wide": [sparse.as_deepseek, wide.widen],
     "glm-4": [grouped.expand_latents],
