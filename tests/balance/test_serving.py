@@ -47,9 +47,21 @@ def digests(server):
     return found
 
 
+def settled(server):
+    """A request with drafts may leave a step under way, which DP ranks end at different times."""
+    server.generate(prompt_ids(2, 0), 1)
+    return server
+
+
+def counted(server):
+    read, since = zip(*server.ask_every_rank("counted"), strict=True)
+    assert all(each == read[0] for each in read)
+    return read[0] + np.sum(since, axis=0)
+
+
 def check_counts(server, judge, lengths):
     """Prompts in rows and packed ones, one at a time, so that other DP ranks are idle."""
-    before, wanted = np.array(server.ask_every_rank("counted")[0]), np.zeros(EXPERTS)
+    before, wanted = counted(settled(server)), np.zeros(EXPERTS)
 
     def note(module, inputs):
         wanted[:] += np.bincount(inputs[1].flatten(), minlength=EXPERTS)
@@ -58,9 +70,11 @@ def check_counts(server, judge, lengths):
         for length in lengths:
             server.generate(prompt := prompt_ids(length, seed=1000 + length), 1)
             judge.target(torch.tensor([prompt]))
-    target, draft = server.ask_every_rank("counted")[0] - before
+    target, draft = counted(server) - before
     assert target.sum() == TOP_K * sum(lengths)
-    assert draft.sum() == TOP_K * (sum(lengths) + (DRAFTS - 1) * len(lengths))
+    # Of a packed prompt, only the last token reaches the MTP layer's experts.
+    in_rows = sum(length if length <= 24 else 1 for length in lengths)
+    assert draft.sum() == TOP_K * (in_rows + (DRAFTS - 1) * len(lengths))
     assert abs(target - wanted).sum() <= 0.05 * wanted.sum()  # Rounding settles near ties.
 
 
@@ -77,7 +91,7 @@ def test_four_ranks_even_out_a_load_and_serve_while_experts_move(tmp_path):
     flags += additional(eplb_config=files, prefill_exchange="all_to_all")
     with serve(model, DRAFTS, *TP2, *DP2, *EP, *flags) as server:
         built, loaded = server.ask_every_rank("builds"), digests(server)
-        check_counts(server, judge, (1, 2, 7, 23, 65, 127, 300, 451, 333))
+        check_counts(server, judge, (1, 2, 7, 23, 65, 127, 350, 451, 333))
         server.generate(prompt_ids(50, 0), 80)
         print("Before:", before := server.metric("ascend_expert_imbalance"))
         assert before >= 1.5
@@ -96,17 +110,17 @@ def test_four_ranks_even_out_a_load_and_serve_while_experts_move(tmp_path):
         assert imbalance(by_rank(tokens, read_placement(record, layout), 4)) <= 1.15
         assert cli.main(["balance", str(load), "--output", str(tmp_path / "offline.json")]) == 0
 
-        server.rpc("keep_shuffling", "4")
+        settled(server).rpc("keep_shuffling", "4")
         run_trial(server, judge, DRAFTS, mixed_jobs(DRAFTS, seed=2, ordinary=0)[:8]).check()
         assert server.metric("ascend_experts_moved") > moved + 10 * EXPERTS
-        check_counts(server, judge, (3, 40, 410))
+        check_counts(server, judge, (3, 100, 410))
         assert digests(server) == loaded
         assert server.ask_every_rank("builds") == built
 
         for seed, (fault, is_right) in enumerate(
             [("stale table", False), ("none", True), ("scales left", False)]
         ):
-            server.rpc("plant", fault)
+            settled(server).rpc("plant", fault)
             server.generate(prompt_ids(9, seed), 30)  # Until every layer has moved once more.
             verdict = judge.verdict(server.generate_all(few_jobs(seed)))
             print(fault, verdict)
@@ -137,7 +151,7 @@ def test_a_prefill_and_a_decode_server_start_from_files_and_move_int4_experts(tm
     older_keys = {
         "expert_map_path": older,
         "dynamic_eplb": "true",
-        "expert_heat_collection_interval": 24,
+        "expert_heat_collection_interval": 8,
         "algorithm_execution_interval": 4,
         "eplb_heat_collection_stage": "prefill",
     }
@@ -160,13 +174,13 @@ def test_a_prefill_and_a_decode_server_start_from_files_and_move_int4_experts(tm
         check_counts(prefill, judge, (2, 23, 200))
         assert judge.verdict(front.generate_all(few_jobs(0))).within_margin == 1
 
-        decode.rpc("keep_shuffling", "6")
+        settled(decode).rpc("keep_shuffling", "6")
         run_trial(front, judge, DRAFTS, mixed_jobs(DRAFTS, ordinary=0)).check()
         check_decoding_stays_in_graphs(decode, ranks=2)
         assert decode.ask_every_rank("builds") == built
         assert digests(prefill) == digests(decode) == loaded
         assert prefill.metric("ascend_experts_moved") > 0
-        assert np.sum(decode.ask_every_rank("counted")[0]) > 0
-        (before, _), _ = prefill.ask_every_rank("counted")
+        assert counted(settled(decode)).sum(1).all()
+        before = counted(prefill)
         prefill.generate(prompt_ids(6, 6), 30)
-        assert sum(prefill.ask_every_rank("counted")[0][0]) - sum(before) == TOP_K * 6
+        assert (counted(prefill) - before)[0].sum() == TOP_K * 6  # Its decode steps do not count.

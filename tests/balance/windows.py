@@ -30,11 +30,12 @@ class BalanceWindows:
 
     @torch.inference_mode()
     def counted(self):
-        """Each expert's tokens, the latest included. Every rank must be asked."""
-        self._balancer._read()
-        torch.npu.synchronize()
-        self._balancer.history.collect()
-        return self._balancer.history.total.tokens.tolist()
+        """Each expert's tokens: all ranks' that have been read, and this one's since."""
+        balancer = self._balancer
+        unread = torch.cat(list(balancer.tally._counts.values())).cpu().numpy()
+        balancer.history.collect()
+        since = np.array(list(map(np.bincount, balancer.placement, unread)))
+        return balancer.history.total.tokens.tolist(), since.tolist()
 
     def keep_shuffling(self, steps):
         """From now on every layer gets a random placement, with so many steps between rounds."""
