@@ -93,15 +93,12 @@ class Case:
         }
         flags = ["--enable-expert-parallel", *_SAMPLING_FLAGS[self.sampling]]
         flags += ["--enable-dbo"] * self.micro_batches
+        ranks = self.data_parallel * self.tensor_parallel
+        flags += ["--enable-eplb"] * (ranks > self.config["n_routed_experts"])
         for name, value in options.items():
             if value is not None:
                 flags += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
         return flags
-
-
-def _with_experts(count: int) -> dict[str, Any]:
-    """The published runs fill their ranks with redundant and shared experts."""
-    return DEEPSEEK_V3 | {"n_routed_experts": count}
 
 
 def _tuned(case: Case, published_ms: float, source: str = RECIPES, **sharded: int) -> Case:
@@ -150,8 +147,8 @@ CASES = [
     replace(_R1, with_baseline=True),
     R1,
     replace(R1, micro_batches=True),
-    _tuned(Case("R1", _with_experts(320), 320, 1, 48, 4096, 1, 1.7), 84, "CloudMatrix"),
-    _tuned(Case("R1", _with_experts(288), 288, 1, 60, 3072, 1, 1.9), 95, "xDeepServe"),
+    _tuned(Case("R1", DEEPSEEK_V3, 320, 1, 48, 4096, 1, 1.7), 84, "CloudMatrix"),
+    _tuned(Case("R1", DEEPSEEK_V3, 288, 1, 60, 3072, 1, 1.9), 95, "xDeepServe"),
     replace(_V32, with_baseline=True),
     V32,
     replace(V32, int8_caches=True),

@@ -6,6 +6,7 @@ _LONGEST = (
     "parallel/test_layouts.py",
     "torchair/test_serving.py",
     "matrix/test_cells.py",
+    "balance/test_serving.py",
     "preflight/test_real_sizes.py",
     "serving/test_mtp.py",
     _SHARED_SERVERS,

@@ -32,5 +32,3 @@ def check(server, judge, drafts, ranks, counts_rows=False, **options):
     run_trial(server, judge, drafts, mixed_jobs(drafts, ordinary=5), **options).check()
     check_decoding_stays_in_graphs(server, ranks, counts_rows)
     assert server.ask_every_rank("builds") == built
-    for calls in server.ask_every_rank("hook_calls"):
-        assert calls["prepare_forward"] == calls["all_steps"] <= calls["step"]

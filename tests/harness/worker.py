@@ -32,7 +32,6 @@ class ObservedWorker(AscendWorker):
 
     def compile_or_warm_up_model(self):
         times = super().compile_or_warm_up_model()
-        self._count_hook_calls()
         if probe.attached is not None and (seed := os.environ.get("LATE_SEED")):
             runtime.native().run_late(int(seed))
         return times
@@ -129,15 +128,6 @@ class ObservedWorker(AscendWorker):
 
     def stop_zeroing(self):
         self.model_runner.pipeline.cache.zeroer.zero = lambda blocks: None
-
-    def hook_calls(self):
-        """Of vLLM's expert balancer, beside the steps that each should have had one."""
-        return {"all_steps": self.step_ledger()["all_steps"], **self._hook_calls}
-
-    def _count_hook_calls(self):
-        self._hook_calls, balancer = Counter(), self.model_runner.eplb
-        balancer.prepare_forward = lambda *args: self._hook_calls.update(["prepare_forward"])
-        balancer.step = lambda is_dummy, is_profile: self._hook_calls.update(["step"])
 
     def cache_entries(self):
         """How many tokens the first layer's cache has ever been given."""

@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
 EP320 = (
     f"{BASE} {ranks(320, 1)} --max-num-seqs 48 --max-model-len 8192 "
-    f"--max-num-batched-tokens 256 {drafts(1)}"
+    f"--max-num-batched-tokens 256 {drafts(1)} --enable-eplb"
 )
 MILLION = (
     f"{BASE} {ranks(4, 8)} --decode-context-parallel-size 8 --cp-kv-cache-interleave-size 128 "
@@ -44,7 +44,7 @@ LAYOUTS = {
     "V3, decode server": (DEEPSEEK_V3, "A3", decode_server()),
     "V3, prefill server": (DEEPSEEK_V3, "A3", prefill_server()),
     "V3, long prefill": (DEEPSEEK_V3, "A3", LONG_PREFILL),
-    "V3, EP 320": (DEEPSEEK_V3 | {"n_routed_experts": 320}, "A3", EP320),
+    "V3, EP 320": (DEEPSEEK_V3, "A3", EP320),
     "V3.2, one node": (DEEPSEEK_V32, "A3", f"{one_node(2, 8)} --batch 16"),
     "GLM-5.2, 1M tokens": (GLM_52, "A3", MILLION),
 }

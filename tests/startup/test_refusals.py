@@ -62,7 +62,6 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
         ({"enable_lora": True}, "LoRA.*Remove --enable-lora"),
         ({"enable_prompt_embeds": True}, "Remove --enable-prompt-embeds"),
         ({"cpu_offload_gb": 1}, "Remove --cpu-offload-gb"),
-        ({"enable_eplb": True, "enable_expert_parallel": True}, "load balancing is not supported"),
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism.*Use tensor"),
         ({"tensor_parallel_size": 3}, "divisible"),

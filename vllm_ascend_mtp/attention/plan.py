@@ -136,6 +136,10 @@ class AttentionPlan:
     """The parts that follow the rows in an eager pass, each with its tokens."""
     only_fills: bool = False
     """The layer writes its caches, and ends the pass with `CacheFilled`."""
+    real_rows: torch.Tensor | None = None
+    """Which of the rows' tokens count in the experts' load."""
+    real_packed: int = 0
+    """And how many of those that follow them."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property

@@ -16,6 +16,7 @@ EVERY_LEDGER = "every_step_ledger"
 class StepStats(CUDAGraphStat):
     ledger: dict[str, int] = field(default_factory=dict, compare=False)
     plain_forms: list[str] = field(default_factory=list, compare=False)
+    experts: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 def widen_graph_statistics() -> None:

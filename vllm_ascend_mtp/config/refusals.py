@@ -18,6 +18,7 @@ from vllm_ascend_mtp.config.limits import (
 )
 from vllm_ascend_mtp.config.model_traits import (
     MTP_ARCHITECTURES,
+    expert_slots,
     is_recurrent,
     is_sparse,
     ranks_of_a_stage,
@@ -242,7 +243,7 @@ def _tensor_names(model: ModelConfig) -> list[str]:
 
 
 def _check_layout(config: VllmConfig) -> None:
-    model, parallel = config.model_config, config.parallel_config
+    parallel = config.parallel_config
     interleave, block_size = parallel.cp_kv_cache_interleave_size, config.cache_config.block_size
     if parallel.decode_context_parallel_size > 1 and block_size % interleave:
         refuse(
@@ -250,9 +251,9 @@ def _check_layout(config: VllmConfig) -> None:
             f"Set --cp-kv-cache-interleave-size to 1 or {block_size}",
         )
     ranks = ranks_of_a_stage(config)
-    if parallel.enable_expert_parallel and ranks > (experts := model.get_num_experts()):
+    if parallel.enable_expert_parallel and ranks > (experts := expert_slots(config)):
         refuse(
             f"expert parallelism gives each rank an expert, and {experts} experts do not go round "
             f"{ranks} ranks",
-            "Use fewer ranks",
+            "Use fewer ranks, or --enable-eplb for redundant experts",
         )

@@ -104,6 +104,8 @@ class Settings:
     torchair_graph_config: TorchairSettings = TorchairSettings()
     forking: ForkSettings = ForkSettings()
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
+    eplb_config: dict[str, Any] | None = None
+    """`balance/config.py` checks it."""
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
     enable_dsa_cp: bool = True

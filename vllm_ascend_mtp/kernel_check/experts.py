@@ -15,7 +15,11 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 from vllm_ascend_mtp.config.forms import Form
-from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage, splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import (
+    expert_slots,
+    ranks_of_a_stage,
+    splits_tokens_for_experts,
+)
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
 from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
@@ -110,6 +114,8 @@ def narrow_layer(bench: Bench) -> Any:
             e_score_correction_bias=bias if biased else None,
             routed_scaling_factor=getattr(text, "routed_scaling_factor", 1.0),
             is_sequence_parallel=splits_tokens_for_experts(bench.config),
+            enable_eplb=bench.config.parallel_config.enable_eplb,
+            num_redundant_experts=expert_slots(bench.config) - experts,
             runner_cls=AscendMoERunner,
             prefix="layers.0.experts",
         )
@@ -139,7 +145,7 @@ def _by_expert(choice: tuple[Tensor, Tensor], experts: int) -> Tensor:
 
 def _choice(bench: Bench, layer: Any) -> None:
     bench.begin("The choice of experts")
-    count, bias = layer.global_num_experts, layer.e_score_correction_bias
+    count, bias = layer.moe_config.num_logical_experts, layer.e_score_correction_bias
     rule = [layer.top_k, layer.renormalize, layer.num_expert_group, layer.topk_group]
     rule += [layer.scoring_func, layer.routed_scaling_factor, None if bias is None else bias.cpu()]
     logits, nudge = torch.randn(2, 4 * TOKENS, count, generator=bench.generator)
@@ -215,11 +221,15 @@ def _route(
     # Each rank has tokens of its own.
     x, logits = (
         bench.random(tokens, width).roll(runner.moe_config.ep_rank, 1)
-        for width in (bench.hidden, experts)
+        for width in (bench.hidden, runner.moe_config.num_logical_experts)
     )
-    logits[::2, first:end] += 4  # However many ranks there are, some tokens come here.
+    slots = runner.routed_experts.slots
+    held = torch.arange(experts) if slots is None else torch.from_numpy(slots.held)
+    logits[::2, held[first:end]] += 4  # However many ranks there are, some tokens come here.
     logits = logits.to(bench.device)
-    shares = _by_expert(route(runner.routed_experts, logits), experts)
+    shares = _by_expert(
+        runner._route(x, logits, gathered=run == runner._run_local_experts), experts
+    )
     wanted = x * (shares[:, counted] @ gains[counted])
     if adds:
         shared_rows = bench.random(tokens, bench.hidden)

@@ -5,6 +5,7 @@ def register() -> None:
     from vllm.model_executor.custom_op import op_registry_oot
 
     from vllm_ascend_mtp.attention.mla import AscendLatentAttention
+    from vllm_ascend_mtp.balance.slots import PlacedExperts
     from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
     from vllm_ascend_mtp.layers.norm import AscendRMSNorm
     from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
@@ -21,6 +22,7 @@ def register() -> None:
         AscendRotaryEmbedding,
         AscendSiluAndMul,
         AscendTowerAttention,
+        PlacedExperts,
     ):
         (stock,) = layer.__bases__
         if stock.__name__ not in op_registry_oot:

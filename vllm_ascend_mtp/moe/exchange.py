@@ -12,7 +12,11 @@ import torch
 from vllm.distributed import get_ep_group
 from vllm.utils.math_utils import cdiv, round_up
 
-from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage, splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import (
+    expert_slots,
+    ranks_of_a_stage,
+    splits_tokens_for_experts,
+)
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
 if TYPE_CHECKING:
@@ -50,7 +54,7 @@ class Dispatch:
         tokens_differ = ranks > 1 and (shares == 1 or splits_tokens_for_experts(config))
         if not (parallel.enable_expert_parallel and tokens_differ):
             return None
-        sizes = model.get_num_experts(), model.get_num_experts_per_tok(), model.get_hidden_size()
+        sizes = expert_slots(config), model.get_num_experts_per_tok(), model.get_hidden_size()
         return cls(chip, ranks, *sizes, cdiv(largest_graph_tokens(config), shares))
 
     @property

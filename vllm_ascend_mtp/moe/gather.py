@@ -33,6 +33,10 @@ class Gather:
     ) -> None:
         self.groups, self.experts = groups, moe.num_experts
         self.ranks = math.prod(group.world_size for group in groups)
+        self.place = 0
+        """Of this rank's tokens among the gathered ones."""
+        for group in reversed(groups):
+            self.place = self.place * group.world_size + group.rank_in_group
         self.local = first_experts(moe.num_experts, moe.ep_size)[moe.ep_rank : moe.ep_rank + 2]
         self.run_tokens = max(_gathered_at_once(config) // self.ranks, 1)
         """Of each rank at a time."""

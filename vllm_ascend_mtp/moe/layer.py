@@ -19,6 +19,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.math_utils import cdiv
 
+from vllm_ascend_mtp.balance import tally
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
@@ -60,6 +61,7 @@ class AscendMoERunner(MoERunner):
     @override
     def process_weights_after_loading(self) -> None:
         loaded = self.routed_experts
+        loaded.fill_further_copies()
         up, down = (
             matrices(
                 getattr(loaded, f"{name}_weight"),
@@ -99,6 +101,8 @@ class AscendMoERunner(MoERunner):
         gather = self._gather = Gather(self._groups_with_other_tokens(), moe, config)
         in_graphs = cdiv(largest_graph_tokens(config), moe.sp_size)
         longest = in_graphs + cdiv(config.scheduler_config.max_num_batched_tokens, moe.sp_size)
+        if (slots := self.routed_experts.slots) is not None:
+            slots.reserve(max(longest + gather.ranks, gather.run_tokens * gather.ranks))
         self._most_dispatched, self._combine_adds = 0, False
         self._most_uncounted = self._most_gathered = math.inf
         dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
@@ -235,13 +239,23 @@ class AscendMoERunner(MoERunner):
     def _blank_inputs(self, count: int) -> tuple[torch.Tensor, ...]:
         config, experts = self.moe_config, self.routed_experts
         tokens = experts.w2_weight.new_zeros(count, config.hidden_dim, dtype=experts.params_dtype)
-        return (tokens, tokens.new_zeros(count, config.num_experts))[: 1 + (self.gate is None)]
+        logits = tokens.new_zeros(count, config.num_logical_experts)
+        return (tokens, logits)[: 1 + (self.gate is None)]
 
-    def _route(self, tokens: torch.Tensor, *logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return route(self.routed_experts, (logits or self.gate(tokens))[0])
+    def _route(
+        self, tokens: torch.Tensor, *logits: torch.Tensor, gathered: bool = False
+    ) -> tuple[torch.Tensor, ...]:
+        """Weights and slots. Every rank must choose the same slots for `gathered` tokens."""
+        weights, ids = route(self.routed_experts, (logits or self.gate(tokens))[0])
+        if (slots := self.routed_experts.slots) is not None:
+            place = self._gather.place
+            ids = slots.choose(ids, 0 if gathered else place)
+            tally.note(slots.layer, ids[len(ids) // self._gather.ranks * place * gathered :])
+        return weights, ids
 
     def _run_local_experts(self, tokens: torch.Tensor, *logits: torch.Tensor) -> torch.Tensor:
-        return self._gather.run_local(self._experts, *self._route(tokens, *logits), tokens)
+        choices = self._route(tokens, *logits, gathered=True)
+        return self._gather.run_local(self._experts, *choices, tokens)
 
     def _dispatch_and_combine(
         self, *inputs: torch.Tensor, shared: Callable[[], torch.Tensor] | None = None

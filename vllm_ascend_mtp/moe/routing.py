@@ -24,7 +24,7 @@ def check_routing(experts: RoutedExperts) -> None:
         refuse_model("its own way of routing tokens to experts")
     if experts.scoring_func == "sigmoid" and not experts.renormalize:
         refuse_model("sigmoid routing weights that are not renormalised")
-    if experts.global_num_experts <= 2 * _groups(experts)[1]:
+    if experts.moe_config.num_logical_experts <= 2 * _groups(experts)[1]:
         refuse_model("fewer than 3 experts in a routing group")
     if experts.moe_config.hidden_dim > _WIDEST_ROW:
         refuse_model(f"experts with a hidden size above {_WIDEST_ROW}")

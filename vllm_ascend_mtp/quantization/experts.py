@@ -32,6 +32,11 @@ class QuantizedExperts(FusedMoEMethodBase):
         super().__init__(moe)
         self.forms = forms
 
+    @property
+    @override
+    def supports_eplb(self) -> bool:
+        return True
+
     @override
     def create_weights(
         self,

@@ -15,6 +15,10 @@ def to_nz(weight: torch.Tensor) -> torch.Tensor:
     return torch_npu.npu_format_cast(weight.contiguous(), _NZ)
 
 
+def is_nz(weight: torch.Tensor) -> bool:
+    return torch_npu.get_npu_format(weight) == _NZ
+
+
 def to_nd(weight: torch.Tensor) -> torch.Tensor:
     return torch_npu.npu_format_cast(weight, _ND)
 

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
+from vllm_ascend_mtp.balance.tally import Tally
 from vllm_ascend_mtp.compat.sampler import StepSampler
 from vllm_ascend_mtp.step.link import StageLink
 
@@ -30,6 +31,7 @@ class StepContext:
     grammars: StructuredOutputsWorker
     prompt_logprobs: PromptLogprobsWorker
     link: StageLink | None
+    tally: Tally | None
 
     @property
     def width(self) -> int:

@@ -16,6 +16,7 @@ from vllm.forward_context import (
 
 from vllm_ascend_mtp.attention.plan import AttentionPlan
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.balance.tally import Tally
 from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
 from vllm_ascend_mtp.compat.zeroer import BlockZeroer
 from vllm_ascend_mtp.graphs.acl import HostLengths
@@ -34,6 +35,7 @@ class Forward(NamedTuple):
     config: VllmConfig
     cache: PagedCache | None
     """None while memory is profiled. The layers then attend to nothing."""
+    tally: Tally | None
 
     def plan(
         self,
@@ -53,8 +55,9 @@ class Forward(NamedTuple):
         written = written & (positions < inputs.capacity[:, None])
         slots = visibility.shard.slots(positions, written, table, visibility.block_size).flatten()
         if visibility.sparse:
-            return AttentionPlan(slots, sparse=visibility.sparse_metadata(positions, table))
-        return AttentionPlan(slots, visibility.rows(positions, table, lengths))
+            sparse = visibility.sparse_metadata(positions, table)
+            return AttentionPlan(slots, sparse=sparse, real_rows=written)
+        return AttentionPlan(slots, visibility.rows(positions, table, lengths), real_rows=written)
 
     def __call__(
         self,
@@ -66,9 +69,11 @@ class Forward(NamedTuple):
         **inputs: torch.Tensor,
     ) -> Any:
         """Without `across_dp`, every DP rank has as many tokens as this one."""
-        positions = self.within_rope(positions).flatten()
-        with override_forward_context(self.context(plan, across_dp)):
-            return model(input_ids=input_ids.flatten(), positions=positions, **inputs)
+        positions, context = self.within_rope(positions).flatten(), self.context(plan, across_dp)
+        with override_forward_context(context):
+            states = model(input_ids=input_ids.flatten(), positions=positions, **inputs)
+        self.count(context, positions)
+        return states
 
     def in_halves(
         self, model: Any, plan: AttentionPlan, input_ids: torch.Tensor, positions: torch.Tensor
@@ -85,7 +90,24 @@ class Forward(NamedTuple):
             )
             for rows in (slice(0, count // 2), slice(count // 2, count))
         ]
-        return run_halves(model.model, halves)
+        states = run_halves(model.model, halves)
+        for half in halves:
+            self.count(half.context, half.positions)
+        return states
+
+    def count(self, context: ForwardContext, positions: torch.Tensor) -> None:
+        """Add a finished pass to the experts' load."""
+        if self.tally is None:
+            return
+        plan = next(iter(context.attn_metadata.values())) if context.attn_metadata else None
+        if plan is None or plan.real_rows is None:
+            rows = positions.new_zeros(0, dtype=torch.bool)
+        else:
+            rows = plan.real_rows.flatten()
+        if packed := len(positions) - len(rows):
+            real = plan.real_packed if plan else 0
+            rows = torch.cat([rows, torch.arange(packed, device=rows.device) < real])
+        self.tally.add(context, rows)
 
     def within_rope(self, positions: torch.Tensor) -> torch.Tensor:
         return positions.clamp(max=self.config.model_config.max_model_len - 1).long()

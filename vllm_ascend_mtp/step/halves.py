@@ -32,6 +32,7 @@ class _SomeLengths(HostLengths):
 
 def plan_of(rows: slice, whole: AttentionPlan, width: int) -> AttentionPlan:
     plan = AttentionPlan(whole.slot_mapping[rows.start * width : rows.stop * width])
+    plan.real_rows = None if whole.real_rows is None else whole.real_rows[rows]
     if (paged := whole.paged) is not None:
         assert isinstance(paged.lengths, HostLengths)
         plan.paged = replace(

@@ -117,6 +117,7 @@ class Packed:
     def add_to(self, plan: AttentionPlan, context: StepContext, cache: PagedCache) -> None:
         first, absorbed = len(plan.slot_mapping), self._absorbed
         middle, end = first + absorbed.size, first + self.size
+        plan.real_packed = self.own.size
         if absorbed.size:
             slots, spans = (
                 self._slots([absorbed], absorbed.size, cache),

@@ -93,7 +93,8 @@ class Pipeline:
             graph_lengths = self.host_lengths
             graphs = AclGraphs(rebinds_every_step=isinstance(graph_lengths, ReadBackLengths))
         self._graph_lengths = graph_lengths
-        self.stages = Stages(context, Forward(context.config, cache), graph_lengths, graphs)
+        forward = Forward(context.config, cache, context.tally)
+        self.stages = Stages(context, forward, graph_lengths, graphs)
         transfer = context.config.kv_transfer_config
         self._takes_arrivals = transfer is not None and transfer.is_kv_consumer
 

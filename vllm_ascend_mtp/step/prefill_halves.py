@@ -119,6 +119,7 @@ def run_in_halves(
     packed = Packed(earlier, budget, cut), Packed(later, budget, whole.size - cut)
     plans = [plan_of(slice(0, count // width), rows, width) for count in (copied, in_rows)]
     plans[0].slot_mapping = torch.full_like(plans[0].slot_mapping, NO_SLOT)
+    plans[0].real_rows = plans[0].slot_mapping != NO_SLOT
     halves = []
     for own, plan, across in zip(packed, plans, across_dp, strict=True):
         own.add_to(plan, context, forward.cache)
@@ -129,6 +130,8 @@ def run_in_halves(
         own_positions = forward.within_rope(own_positions)
         halves.append(_Half(forward.context(plan, across), own_ids, own_positions))
     hidden = torch.cat(_take_turns(context.model.model, *halves))
+    for half in halves:
+        forward.count(half.context, half.positions)
     places = _places(whole, packed, (copied, copied + cut + in_rows))
     sources = np.concatenate([copied + cut + np.arange(in_rows), places])
     return hidden.index_select(0, async_tensor_h2d(sources, device=context.device))

@@ -29,6 +29,11 @@ COUNTERS = {
     "collectives": "Collectives in decode steps. Simulator only.",
     "ai_cpu_kernels": "Kernels of decode steps that CANN would run on the AI CPU. Simulator only.",
 }
+EXPERT_GAUGES = {
+    "expert_imbalance": "The busiest rank's expert load over the mean, in the latest steps.",
+    "expert_worst_layer_imbalance": "The same, in the layer where it is highest.",
+    "experts_moved": "Slots that have been given another expert since the start.",
+}
 
 
 class LedgerStatLogger(PrometheusStatLogger):
@@ -46,6 +51,13 @@ class LedgerStatLogger(PrometheusStatLogger):
             [*labels, "form"],
             multiprocess_mode="mostrecent",
         )
+        # Without an engine's label: all engines share the experts, and an idle one says nothing.
+        self._experts = {
+            name: self._gauge_cls(
+                f"vllm:ascend_{name}", text, labels[:1], multiprocess_mode="mostrecent"
+            )
+            for name, text in EXPERT_GAUGES.items()
+        }
         self._reported_engines: set[int] = set()
 
     @override
@@ -62,6 +74,8 @@ class LedgerStatLogger(PrometheusStatLogger):
         labels = self.per_engine_labelvalues[engine_idx]
         for name, count in step.ledger.items():
             self._ledger[name].labels(*labels).inc(count)
+        for name, value in step.experts.items():
+            self._experts[name].labels(labels[0]).set(value)
         if engine_idx not in self._reported_engines:
             self._reported_engines.add(engine_idx)
             for form in Form:

@@ -15,12 +15,12 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
-from vllm.v1.worker.gpu.eplb_utils import step_eplb_after
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend_mtp.attention.builder import cache_shard
 from vllm_ascend_mtp.attention.fused import causal_mask
 from vllm_ascend_mtp.attention.visibility import Visibility
+from vllm_ascend_mtp.balance.balancer import Balancer
 from vllm_ascend_mtp.compat.pcp import UncheckedPcpManager
 from vllm_ascend_mtp.compat.zeroer import ZEROED_AT_A_TIME, BlockZeroer
 from vllm_ascend_mtp.config.model_traits import is_sparse
@@ -45,6 +45,8 @@ class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.pcp_manager = None
+        self.eplb.parallel_config = SimpleNamespace(enable_eplb=False)  # Ours takes its place.
+        self.balancer: Balancer | None = None
         # On a stream of its own the copy could still be reading when the next step writes.
         self.output_copy_stream = self.main_stream
         # CANN would scatter int64 on the AI CPU.
@@ -64,6 +66,8 @@ class AscendRunner(GPUModelRunner):
             with DeviceMemoryProfiler() as head:
                 self.speculator.load_model(self.model)
             self.model_memory_usage += head.consumed_memory
+        if self.parallel_config.enable_eplb:
+            self.balancer = Balancer(self.vllm_config, self.device)
         causal_mask(self.device)
         layers = self.get_kv_cache_layer_configs().values()
         block = sum(layer.spec.page_size_bytes for layer in layers) // self.dtype.itemsize
@@ -79,6 +83,7 @@ class AscendRunner(GPUModelRunner):
             self.structured_outputs_worker,
             self.prompt_logprobs_worker,
             StageLink(self.vllm_config, self.model) if self.use_pp else None,
+            self.balancer.tally if self.balancer else None,
         )
         self.pipeline = Pipeline(self._context, cache=None)
 
@@ -116,6 +121,8 @@ class AscendRunner(GPUModelRunner):
     @override
     def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         """For vLLM's memory profile, which wants the states that it would sample from."""
+        if self.balancer is not None:
+            self.balancer.rehearse()
         states = warmup.run_largest_prefill(self.pipeline, num_tokens)
         return states, states
 
@@ -142,7 +149,6 @@ class AscendRunner(GPUModelRunner):
 
     @override
     @torch.inference_mode()
-    @step_eplb_after()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput | None:
         if self._started is None:  # `execute_model` has failed, and its error is on its way.
             return None
@@ -163,6 +169,8 @@ class AscendRunner(GPUModelRunner):
         # Not by the mask, as none comes if the wait shows that the grammar's request has ended.
         self.ledger.close_step(step, waited_for_grammar=step.batch.has_structured_output_reqs)
         output.cudagraph_stats = self.ledger.export(step, scheduled.total_num_scheduled_tokens)
+        if self.balancer is not None:
+            output.cudagraph_stats.experts.update(self.balancer.gauges)
         return pending
 
     @override
@@ -171,7 +179,6 @@ class AscendRunner(GPUModelRunner):
             return super().take_draft_token_ids()
 
     @torch.inference_mode()
-    @step_eplb_after(is_dummy=True)
     def run_idle_step(self) -> None:
         """Take part in the collectives of whatever step the busy DP ranks take."""
         with self.ledger:
@@ -189,8 +196,8 @@ class AscendRunner(GPUModelRunner):
         self.kv_connector.set_disabled(False)
 
     def _run_target(self, step: Step) -> None:
-        tokens = int((step.batch.leading + step.batch.query_lens).sum())
-        self.eplb.prepare_forward(self.model_config, tokens)
+        if self.balancer is not None:
+            self.balancer.before_step(step.holds_prefill)
         self.pipeline.run_target(step)
 
     def _hand_over(self, step: Step, count: int) -> None:

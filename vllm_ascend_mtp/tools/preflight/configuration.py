@@ -57,7 +57,7 @@ def stage_model(model: Path, folder: Path) -> list[str]:
 
 
 def configure(
-    model: Path, flags: Sequence[str], recipe: str | None = None
+    model: Path, flags: Sequence[str], recipe: str | None = None, placement: Path | None = None
 ) -> tuple[VllmConfig, list[str]]:
     """The config, and notes on what was left out. It refuses what `vllm serve` would."""
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -98,6 +98,12 @@ def configure(
             f"There is no {DESCRIPTION}, so attention is {attention}, routed experts are "
             f"{experts} and the other MLPs W8A8_DYNAMIC."
         )
+    if placement is not None:
+        balance = given.additional_config.get("eplb_config") or {}
+        if not isinstance(balance, dict) or balance.get("expert_placement_path"):
+            raise ValueError("--placement needs an eplb_config that is an object without a file.")
+        balance = balance | {"expert_placement_path": str(placement)}
+        given.additional_config = given.additional_config | {"eplb_config": balance}
     vars(given).update(
         model=str(model),
         load_format="dummy",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -23,11 +24,20 @@ from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
 from vllm_ascend_mtp.tools.preflight import rank, stages
+from vllm_ascend_mtp.tools.preflight.balance import skews
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.configuration import configure
 from vllm_ascend_mtp.tools.preflight.measurement import Measurer
 from vllm_ascend_mtp.tools.preflight.options import Options, Prompts, most_requests
-from vllm_ascend_mtp.tools.preflight.report import Capacity, Graphs, Ignored, Problem, Report, Step
+from vllm_ascend_mtp.tools.preflight.report import (
+    Balance,
+    Capacity,
+    Graphs,
+    Ignored,
+    Problem,
+    Report,
+    Step,
+)
 from vllm_ascend_mtp.tools.preflight.text import size, title
 from vllm_ascend_mtp.tools.timing.calibration import calibrated
 from vllm_ascend_mtp.tools.timing.times import read_times
@@ -53,10 +63,13 @@ class Examination:
         # Without DP's coordination, vLLM takes every rank to have this one's batch.
         with suppress(_Stop), skip_dp_coordination():
             with self._stage("configuration", refusals=True):
-                config, notes = configure(model, flags, options.recipe)
+                config, notes = configure(model, flags, options.recipe, options.placement)
                 self._report.notes += notes
                 self._report.layout = _describe(config)
                 options.check(config)
+                if options.expert_load is not None:
+                    self._report.balance = Balance(*skews(config, options.expert_load))
+                    options = replace(options, skew=self._report.balance.skew)
                 self._report.acceptance = options.tokens_a_step(config)
                 table = cost_table(chip_of(self._chip.device_name))
                 if options.calibration is not None:
@@ -127,11 +140,22 @@ class Examination:
         decodes = worker.parallel_config.pipeline_parallel_size == 1  # A prefill server does not.
         for batch, context in dict.fromkeys([*steps, (1, longest)]) if decodes else ():
             with self._stage(during := f"decode of {batch} at {context:,} tokens"):
-                self._keep(*measurer.decode(batch, context), during)
+                self._keep(measurer, methodcaller("decode", batch, context), during)
         with self._stage("prefill"):
-            self._keep(*measurer.prefill(options.prefill or Prompts(1, longest - 1)), "prefill")
+            prompts = options.prefill or Prompts(1, longest - 1)
+            self._keep(measurer, methodcaller("prefill", prompts), "prefill")
+        with self._stage("a move of experts"):
+            if move := measurer.move():
+                balance = self._report.balance = self._report.balance or Balance(options.skew)
+                balance.move_ms, balance.move_bytes = move
 
-    def _keep(self, step: Step, timeline: Timeline, during: str) -> None:
+    def _keep(
+        self, measurer: Measurer, measure: Callable[[Measurer], tuple[Step, Timeline]], during: str
+    ) -> None:
+        step, timeline = measure(measurer)
+        if (balance := self._report.balance) and balance.unplaced_skew:
+            unplaced, _ = measure(measurer.at_skew(balance.unplaced_skew))
+            step.estimate.unplaced_step_ms = unplaced.estimate.step_ms
         self._report.steps.append(step)
         self.timelines[title(step)] = timeline
         if step.fits and (peak := step.peak_memory_bytes + held_bytes()) > self._chip.memory_bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Literal
 
@@ -39,12 +39,29 @@ class Measurer:
     ) -> None:
         self._worker = worker
         self._chip = chip
+        self._table = table
         self._pricer = partial(Pricer, table.chip, skew=options.skew, table=table)
         self._options = options
         self._config = worker.vllm_config
         self._width = 1 + self._config.num_speculative_tokens
         self._acceptance = options.tokens_a_step(self._config)
         self.max_length = self._config.model_config.max_model_len
+
+    def at_skew(self, skew: float) -> Measurer:
+        return Measurer(self._worker, self._chip, self._table, replace(self._options, skew=skew))
+
+    def move(self) -> tuple[float, int] | None:
+        """The time and the memory of the costliest layer's, if experts are moved at all."""
+        if (balancer := self._worker.model_runner.balancer) is None or not balancer.is_live:
+            return None
+        torch_npu.npu.reset_peak_memory_stats()
+        before, times = torch_npu.npu.memory_allocated(), []
+        for layer in balancer.unlike_layers():
+            with recording(self._pricer()) as journal:
+                journal.begin_step()
+                balancer.rehearse_move(layer)
+            times.append(summarize(play(journal)).step_ms)
+        return max(times), torch_npu.npu.max_memory_allocated() - before
 
     def room(self, context: int) -> int:
         """Tokens that a request needs: its prompt, a first step, a measured one and its drafts."""

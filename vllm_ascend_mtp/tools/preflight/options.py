@@ -30,6 +30,8 @@ class Options:
     """None for one prompt of the greatest length."""
     acceptance: float | None = None
     skew: float = 1
+    expert_load: Path | None = None
+    placement: Path | None = None
     recipe: str | None = None
     calibration: Path | None = None
 

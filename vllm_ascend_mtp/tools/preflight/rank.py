@@ -49,6 +49,9 @@ class ShapesWorker(AscendWorker):
         # Registering it would log a warning, and other code knows the format by this name.
         with patch.dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER, dummy=WeighingLoader):
             super().load_model(load_dummy_weights=load_dummy_weights)
+        if (balancer := self.model_runner.balancer) is not None:
+            # The steps to measure are those between its readings and moves.
+            patch.object(balancer, "before_step").start()
 
     @override
     def determine_available_memory(self) -> int:

@@ -85,6 +85,8 @@ class StepEstimate(Estimate):
     """For a decode step: from one of a request's tokens to the next, at the report's acceptance."""
     first_token_ms: float | None = None
     """For a prefill: all the steps of its prompts, on a server with nothing else to do."""
+    unplaced_step_ms: float | None = None
+    """With a load and a placement: `step_ms` with the same slots in the default order."""
 
 
 @dataclass
@@ -117,6 +119,16 @@ class Stage:
 
 
 @dataclass
+class Balance:
+    skew: float
+    """The load on the busiest rank's experts, over the mean."""
+    unplaced_skew: float | None = None
+    move_ms: float | None = None
+    """With live rebalancing: the stall when every slot of the largest layer gets a new expert."""
+    move_bytes: int | None = None
+
+
+@dataclass
 class Ignored:
     setting: str
     place: str
@@ -132,6 +144,7 @@ class Report:
     memory: Memory | None = None
     capacity: Capacity | None = None
     graphs: Graphs | None = None
+    balance: Balance | None = None
     steps: list[Step] = field(default_factory=list)
     acceptance: float | None = None
     """The tokens that a decode step is assumed to give each request."""

@@ -64,6 +64,17 @@ def _lines(report: Report) -> Iterator[str]:
         yield _row("captured", f"{graphs.count}, for batches of {graphs.batch_sizes or 'no size'}")
         yield _row("pool", size(graphs.pool_bytes))
         yield _row("streams", f"{graphs.streams} of {graphs.stream_limit}")
+    if balance := report.balance:
+        yield "\nExpert balance"
+        without = (
+            f", and {balance.unplaced_skew:.2f} without the placement"
+            if balance.unplaced_skew
+            else ""
+        )
+        yield _row("busiest rank", f"{balance.skew:.2f} times the mean load{without}")
+        if balance.move_bytes is not None:
+            cost = f"about {balance.move_ms:,.1f} ms and {size(balance.move_bytes)}"
+            yield _row("a layer's move", f"{cost}, if every slot changes")
     for step in report.steps:
         yield from _step(step)
     yield "\nProblems" if report.problems else "\nNo problem found."
@@ -115,6 +126,8 @@ def _step(step: Step) -> Iterator[str]:
         f"{time.step_ms:,.1f} ms (±{time.error:.0%}): the device is busy for {time.device_ms:,.1f} "
         f"with {time.kernels:,} kernels, and the host for {time.host_ms:,.1f}",
     )
+    if time.unplaced_step_ms is not None:
+        yield _row("no placement", f"{time.unplaced_step_ms:,.1f} ms")
     yield _row("unmeasured", f"{time.unmeasured_share:.0%} of that time")
     yield _row("largest costs", _costs(step))
     counts = (f"{count:,} {name.replace('_', ' ')}" for name, count in step.counts.items())
