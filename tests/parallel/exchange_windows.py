@@ -15,8 +15,8 @@ seen = Counter()
 _read_counts, _start_count = all_to_all.AllToAll.read_counts, gather.Gather.start_count
 
 
-def read_counts(self, ids, rounds):
-    table, rank = _read_counts(self, ids, rounds), self.group.rank_in_group
+def read_counts(self, ids, rounds, own):
+    table, rank = _read_counts(self, ids, rounds, own), self.group.rank_in_group
     here = table[..., self.firsts[rank] : self.firsts[rank + 1]].sum(1)
     cases = {
         "several rounds": rounds > 1,

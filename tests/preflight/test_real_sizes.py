@@ -54,7 +54,7 @@ PADDING = "the rows that pad a step to one token a TP rank are routed to experts
 ACTIVATIONS = "the floor has no activations, and 96 tokens of 128 heads meet only one expert"
 SELECTIONS = "each of a request's 1 + K tokens reads its own selection, and the floor counts one"
 GATHERING = "under DCP each token's selection is copied out at full length, and then read"
-LAYER_LAUNCHES = "a layer with experts takes 41 launches, and the target leaves it 37"
+LAYER_LAUNCHES = "a layer with experts takes 43 launches, and the target leaves it 37"
 # By layout and by whether the step holds a lone request: the cause, and the most that it may cost.
 MISSES = {
     ("V3, prefill server", "lone"): (PADDING, 1.76),

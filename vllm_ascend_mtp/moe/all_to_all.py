@@ -24,6 +24,7 @@ Stages = Generator[None, None, T]
 
 Every rank yields as often.
 """
+_Sorted = tuple[Tensor, Tensor, Tensor, Tensor]
 
 ROUND_TOKENS = 2304
 """Of each rank in a round: 2,048 and a share of a step's rows. It bounds the workspace."""
@@ -55,12 +56,14 @@ class AllToAll:
     ) -> Stages[Tensor]:
         """`most` is the largest of the ranks' numbers of tokens."""
         rounds = cdiv(most, ROUND_TOKENS)
+        # A lone round is sorted first, since that counts its rows too.
+        ready = [self._sort(experts, tokens, ids)] if rounds == 1 else []
         while True:  # All ranks read the same table, so they all cut their tokens as often.
-            counts = self.read_counts(ids, rounds)
+            counts = self.read_counts(ids, rounds, ready[0][2] if ready else None)
             busiest = int(np.add.reduceat(counts.sum(1), self.firsts[:-1], axis=1).max())
             if busiest <= self.most_rows:
-                return self._in_rounds(experts, counts, tokens, weights, ids)
-            rounds = cdiv(rounds * busiest, self.most_rows)
+                return self._in_rounds(experts, counts, ready, tokens, weights, ids)
+            rounds, ready = cdiv(rounds * busiest, self.most_rows), []
 
     def run_fullest(self, experts: Experts, like: Tensor, passes: int) -> None:
         """The largest messages and workspace that any routing brings about, in `passes` at once."""
@@ -70,19 +73,26 @@ class AllToAll:
         ids = np.tile(np.array(self.firsts[:-1], np.int32), rows // ranks).reshape(-1, self.top_k)
         choices = like.new_zeros(ids.shape), async_tensor_h2d(ids, device=like.device)
         tokens = like.new_zeros(len(ids), like.shape[1])
-        stages = [self._in_rounds(experts, counts, tokens, *choices) for _ in range(passes)]
+        stages = [self._in_rounds(experts, counts, [], tokens, *choices) for _ in range(passes)]
         deque(zip_longest(*stages), maxlen=0)
 
-    def read_counts(self, ids: Tensor, rounds: int) -> np.ndarray:
+    def read_counts(self, ids: Tensor, rounds: int, own: Tensor | None) -> np.ndarray:
         """`[rounds, ranks, experts]`: the rows that each rank sends each expert."""
-        size = rounds * cdiv(len(ids), rounds), self.firsts[-1]
-        chosen = ids.new_zeros(size, dtype=torch.float32)
-        chosen[: len(ids)].scatter_(1, ids.long(), 1)
-        counts = chosen.unflatten(0, (rounds, -1)).sum(1)
-        table = self.group.all_gather(counts[None], dim=0).cpu().numpy()
+        if own is None:
+            size = rounds * cdiv(len(ids), rounds), self.firsts[-1]
+            chosen = ids.new_zeros(size, dtype=torch.float32)
+            chosen[: len(ids)].scatter_(1, ids.long(), 1)
+            own = chosen.unflatten(0, (rounds, -1)).sum(1)
+        table = self.group.all_gather(own.view(1, rounds, -1), dim=0).cpu().numpy()
         return table.astype(np.int64).swapaxes(0, 1)
 
-    def _in_rounds(self, experts: Experts, counts: np.ndarray, *routed: Tensor) -> Stages[Tensor]:
+    def _sort(self, experts: Experts, tokens: Tensor, ids: Tensor) -> _Sorted:
+        count = self.firsts[-1]
+        return sort_by_expert(tokens, ids, count, [0, count], experts.up.takes_int8)
+
+    def _in_rounds(
+        self, experts: Experts, counts: np.ndarray, ready: list[_Sorted], *routed: Tensor
+    ) -> Stages[Tensor]:
         """The rounds are staggered, so that rows travel while the experts work on others."""
         size = cdiv(len(routed[0]), len(counts))
         results: list[Tensor] = []
@@ -92,7 +102,7 @@ class AllToAll:
                 yield
             if turn < len(counts):
                 parts = (each[turn * size : (turn + 1) * size] for each in routed)
-                under_way.appendleft(self._round(experts, counts[turn], results, *parts))
+                under_way.appendleft(self._round(experts, counts[turn], ready, results, *parts))
             for stages in under_way:
                 next(stages, None)
         return torch.cat(results) if len(results) > 1 else results[0]
@@ -101,6 +111,7 @@ class AllToAll:
         self,
         experts: Experts,
         counts: np.ndarray,
+        ready: list[_Sorted],
         results: list[Tensor],
         tokens: Tensor,
         weights: Tensor,
@@ -111,8 +122,8 @@ class AllToAll:
         by_rank = np.add.reduceat(counts, firsts[:-1], axis=1)
         sent, received = by_rank[rank].tolist(), by_rank[:, rank].tolist()
         if any(sent):
-            rows, row_of_choice, _, scales = sort_by_expert(
-                tokens, ids, firsts[-1], [0, firsts[-1]], int8
+            rows, row_of_choice, _, scales = (
+                ready.pop() if ready else self._sort(experts, tokens, ids)
             )
         else:
             rows = tokens.new_empty(tokens.shape, dtype=torch.int8 if int8 else None)

@@ -19,8 +19,8 @@ def even_loads(skew: float = 1.0) -> Iterator[None]:
     """But for this rank, whose experts get `skew` times the mean. Each read still takes place."""
     read_counts, start_count = AllToAll.read_counts, Gather.start_count
 
-    def every_ranks(exchange: AllToAll, ids: Tensor, rounds: int) -> np.ndarray:
-        table, ranks = read_counts(exchange, ids, rounds), exchange.group.world_size
+    def every_ranks(exchange: AllToAll, ids: Tensor, rounds: int, own: Tensor | None) -> np.ndarray:
+        table, ranks = read_counts(exchange, ids, rounds, own), exchange.group.world_size
         table[:] = 0
         for counts, part in zip(table, ids.split(cdiv(len(ids), rounds)), strict=False):
             here = min(round(skew * part.numel() / ranks), part.numel())
