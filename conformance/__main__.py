@@ -32,6 +32,7 @@ _SIMULATED = {
 
 def _start(subject: str, environment: dict[str, str], log: Path) -> Preloaded | subprocess.Popen:
     if subject in RUNS:
+        environment = environment | RUNS[subject].environment
         return Preloaded("conformance.recording.engine", [subject], environment, ROOT, log, log)
     command = [sys.executable, "-m", "conformance.recording.simulated", subject]
     with log.open("w") as out:

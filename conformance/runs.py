@@ -20,6 +20,7 @@ class Run:
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
     """Operators whose absence shows that the run no longer covers what it is here for."""
+    environment: dict[str, str] = field(default_factory=dict)
     profiled: bool = False
     on_request: bool = False
     """Left out unless `--record` names it, to keep `make conformance` short."""
@@ -38,6 +39,41 @@ RUNS = {
             "enable_expert_parallel": True,
         },
         ("npu::npu_moe_distribute_dispatch_v2",),
+    ),
+    "all-to-all-halves-shards-balance": Run(
+        "int8-dense",
+        {
+            **_MTP,
+            "data_parallel_size": 2,
+            "enable_expert_parallel": True,
+            "enable_dbo": True,
+            "dbo_decode_token_threshold": 8,
+            "dbo_prefill_token_threshold": 8,
+            "enable_eplb": True,
+            "eplb_config": {"num_redundant_experts": 2, "window_size": 4},
+            "additional_config": {
+                "graph_prefill_tokens": 0,
+                "absorbed_prefill_tokens": 32,
+                "prefill_exchange": "all_to_all",
+                "finegrained_tp_config": {
+                    f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "oproj")
+                },
+            },
+        },
+        ("c10d::alltoall_base_", "aten::scatter_add_"),
+        {"HCCL_BUFFSIZE": "5"},  # Or every prompt would be dispatched.
+    ),
+    "pipeline-sparse-split-dcp": Run(
+        "int8-sparse",
+        {
+            **_MTP,
+            "pipeline_parallel_size": 2,
+            "tensor_parallel_size": 2,
+            "decode_context_parallel_size": 2,
+            "kv_transfer_config": {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"},
+            "additional_config": {"graph_prefill_tokens": 0},
+        },
+        ("c10d::send", "c10d::alltoall_base_"),
     ),
     "torchair-tp-dcp": Run(
         "mla", {**_MTP, **_TORCHAIR, "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
