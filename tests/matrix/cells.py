@@ -33,6 +33,7 @@ AXES = (
     ("no-DBO", "DBO"),
     ("no-flashcomm", "flashcomm"),
     ("gather", "all-to-all"),
+    ("no-EPLB", "EPLB"),
 )
 AXIS_OF = {value: axis for axis in AXES for value in axis}
 # Each family, in the layouts that its operators use.
@@ -57,8 +58,10 @@ BEYOND_PAIRS = (
 GLM_4 = "glm-4", "glm-4-lite"
 SPARSE = "deepseek-v3.2", "glm-5.2"
 _SHARDED = {f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "embedding", "oproj", "mlp")}
+_BALANCE = {"num_redundant_experts": 4, "window_size": 16, "step_interval": 32}
 _FLAGS = {
     "DBO": ("--enable-dbo", "--dbo-prefill-token-threshold", 2),
+    "EPLB": ("--enable-eplb", "--eplb-config", json.dumps(_BALANCE)),
     "pipelined": ("--pipeline-parallel-size", 2),
     "eager": ("--enforce-eager",),
     "TP2": TP2,
@@ -124,7 +127,11 @@ class Cell(tuple):
     @property
     def cost(self):
         """Ranks take time, and tracing on each of them takes more."""
-        return self.ranks * (1 + ("torchair" in self)) + ("one-server" not in self) + self.ranks * ("pipelined" in self)
+        return (
+            self.ranks * (1 + ("torchair" in self))
+            + ("one-server" not in self)
+            + self.ranks * ("pipelined" in self)
+        )
 
     @property
     def environment(self):

@@ -27,6 +27,7 @@ _COMPANY = {
     "DBO": ("DP2", "EP", "all-to-all"),
     "flashcomm": ("TP2", "EP"),
     "all-to-all": ("DP2", "EP"),
+    "EPLB": ("DP2", "EP"),
 }
 MOST_RANKS = 4
 _ROLES = {"disaggregated": "kv_consumer", "pipelined": "kv_producer"}

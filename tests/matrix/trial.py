@@ -60,6 +60,7 @@ def check_cell(cell):
         check_output(cell, front)
         check_ledger(cell.on_one_rank if "pipelined" in cell else cell, decoder)
         check_no_block_is_held(decoder)
+        assert "EPLB" not in cell or decoder.metric("ascend_experts_moved") > 0
 
 
 def check_output(cell, front):
