@@ -1,6 +1,8 @@
 """The trained demo models, made once and kept until their sources change."""
 
 import hashlib
+import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from safetensors.torch import load_file, save_file
 
 from vllm_ascend_mtp import cli
 
@@ -47,6 +50,20 @@ def derived(family, quantized=None, cache_scales=False):
     if not directory.exists():
         assert cli.main(["demo-model", str(directory), *flags]) == 0
     return directory
+
+
+def deeper(base, folder):
+    """A copy with a second layer of experts."""
+    model = shutil.copytree(base, folder / "model")
+    weights = load_file(model / "model.safetensors")
+    weights = {name.replace("layers.2.", "layers.3."): value for name, value in weights.items()}
+    for name in [name for name in weights if "layers.1." in name]:
+        share = 0.25 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+        weights[name.replace("layers.1.", "layers.2.")] = share * weights[name]
+    save_file(weights, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    return model
 
 
 @pytest.fixture(scope="session")

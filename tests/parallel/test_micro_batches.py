@@ -1,12 +1,8 @@
 """`--enable-dbo`: steps in two halves, on two streams of a device that runs late."""
 
-import json
-import shutil
-
 import pytest
-from safetensors.torch import load_file, save_file
 
-from tests.demo_checkpoint import derived
+from tests.demo_checkpoint import deeper, derived
 from tests.harness.command import config_of
 from tests.harness.judge import RememberingJudge
 from tests.harness.layouts import DCP2, DP2, EP, ON_FIRST_RANK, PCP2, TORCHAIR, TP2, check, serve
@@ -24,23 +20,10 @@ PREFILL_TOO = (
 )
 
 
-@pytest.fixture
-def deeper_model(demo_model, tmp_path):
-    """With a second MoE layer, which under sequence parallelism begins with scattered states."""
-    model = shutil.copytree(demo_model, tmp_path / "model")
-    weights = load_file(model / "model.safetensors")
-    weights = {name.replace("layers.2.", "layers.3."): value for name, value in weights.items()}
-    for name in [name for name in weights if "layers.1." in name]:
-        share = 0.25 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-        weights[name.replace("layers.1.", "layers.2.")] = share * weights[name]
-    save_file(weights, model / "model.safetensors")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
-    return model
-
-
 @pytest.mark.ranks
-def test_halves_give_the_same_tokens_and_drafts(deeper_model):
+def test_halves_give_the_same_tokens_and_drafts(demo_model, tmp_path):
+    """Under sequence parallelism the second layer with experts begins with scattered states."""
+
     def collectives_a_decode_step(requests):
         before = server.ask_every_rank("step_ledger")[0]
         prompts = [prompt_ids(9, seed) for seed in range(requests)]
@@ -49,9 +32,10 @@ def test_halves_give_the_same_tokens_and_drafts(deeper_model):
         steps, collectives = (after[key] - before[key] for key in ("decode_steps", "collectives"))
         return collectives / steps
 
+    model = deeper(demo_model, tmp_path)
     # With this buffer, only the graphs' tokens are dispatched.
-    judge, env = RememberingJudge(deeper_model), {LATE: "1", "HCCL_BUFFSIZE": "3"}
-    with serve(deeper_model, 2, *TP2, *DP2, *EP, *DBO, *PREFILL_TOO, env=env) as server:
+    judge, env = RememberingJudge(model), {LATE: "1", "HCCL_BUFFSIZE": "3"}
+    with serve(model, 2, *TP2, *DP2, *EP, *DBO, *PREFILL_TOO, env=env) as server:
         run_trial(server, judge, 2, [(prompt_ids(301, 1), 60)], headers=ON_FIRST_RANK).check()
         assert server.ask_every_rank("halved_passes") == [["alone"]] * 2 + [["idle"]] * 2
         check(server, judge, 2, ranks=4, counts_rows=True)

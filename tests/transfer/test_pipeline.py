@@ -5,7 +5,8 @@ import re
 import pytest
 import requests
 
-from tests.demo_checkpoint import derived
+from tests.demo_checkpoint import deeper, derived
+from tests.harness.judge import RememberingJudge
 from tests.harness.layouts import DP2, EP, ON_FIRST_RANK, TP2
 from tests.harness.server import LATE, mtp
 from tests.harness.trial import mixed_jobs, run_trial
@@ -54,6 +55,13 @@ def test_glm_with_a_selection_that_crosses_stages_in_w8a8_with_tp_and_ep():
         assert re.fullmatch("[a-f]{8,}", choice["text"])
         check_no_block_is_held(stages, decode)
         assert [stages.stop(), decode.stop()] == [0, 0]
+
+
+def test_glm_4_in_stages_that_each_have_experts(tmp_path):
+    model = deeper(derived("glm-4"), tmp_path)
+    jobs = [(prompt_ids(length, length), 30) for length in (1, 2, 65, 130, 300, 500)]
+    with Side(model, "producer", *mtp(3), *PP2, env={"VLLM_PP_LAYER_PARTITION": "2,1"}) as stages:
+        run_trial(stages, RememberingJudge(model), 3, jobs).check()
 
 
 @pytest.fixture(scope="module")
