@@ -11,7 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_mtp.balance.config import configure_balance
 from vllm_ascend_mtp.branching.config import configure_branching
-from vllm_ascend_mtp.config import migration, refusals, variables
+from vllm_ascend_mtp.config import files, migration, refusals, variables
 from vllm_ascend_mtp.config.caches import configure_caches
 from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
 from vllm_ascend_mtp.config.model_traits import is_sparse
@@ -144,7 +144,7 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm_ascend_mtp.compat import engine, modelslim, rebindings
+        from vllm_ascend_mtp.compat import command, engine, modelslim, rebindings
         from vllm_ascend_mtp.quantization import config  # noqa: F401 - registers "ascend"
         from vllm_ascend_mtp.worker.metrics import LedgerStatLogger
 
@@ -155,11 +155,14 @@ class AscendPlatform(Platform):
         rebindings.migrate_speculative_configs()
         rebindings.scale_16_bit_images()
         modelslim.let_the_description_decide()
+        command.check_files_first()
+        command.require_a_count_of_drafts()
 
     @classmethod
     @override
     def validate_environ(cls, hard_fail: bool) -> None:
         migration.migrate_environment()
+        variables.check_numbers()
         variables.forward_to_ray()
         super().validate_environ(hard_fail)
 
@@ -178,6 +181,8 @@ class AscendPlatform(Platform):
         migration.migrate_config(vllm_config)
         configure_balance(vllm_config)
         refusals.check(vllm_config)
+        if (model := vllm_config.model_config) is not None:
+            files.check_files(model.generation_config, [files.GENERATION])
         check_profiler(vllm_config.profiler_config)
         configure_caches(vllm_config)
         configure_pipeline(vllm_config)

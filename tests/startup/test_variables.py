@@ -115,3 +115,18 @@ def test_a_bad_number_for_mooncake_is_refused(demo_model, extra):
     transfer = f'{{{connector},"kv_connector_extra_config":{{{extra}}}}}'
     with pytest.raises(ValueError, match=extra.split('"')[1] + " is "):
         config_of(demo_model, "--kv-transfer-config", transfer)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HCCL_BUFFSIZE",
+        "HCCL_RDMA_TIMEOUT",
+        "ASCEND_RT_VISIBLE_DEVICES",
+        "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
+    ],
+)
+def test_a_number_that_cannot_be_read_names_its_variable(demo_model, name):
+    os.environ[name] = "1G"
+    with pytest.raises(ValueError, match=f"{name} .*'1G'"):
+        config_of(demo_model)

@@ -1,4 +1,4 @@
-"""The variables of torch-npu and Mooncake that get a default, and those that forbid graphs.
+"""The variables that are checked at start-up, that get a default, or that forbid graphs.
 
 A worker sets its own defaults. Set by the launcher, they would hide what a user gave a Ray node.
 """
@@ -13,6 +13,8 @@ _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 # torch-npu refuses the last two beside expandable segments.
 _SEGMENT_OPTIONS = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
 _TRANSFER_TIMEOUT = "ASCEND_TRANSFER_TIMEOUT"
+_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+_WHOLE_NUMBERS = "HCCL_BUFFSIZE", "HCCL_RDMA_TIMEOUT", "HCCL_RDMA_RETRY_CNT", _TRANSFER_TIMEOUT
 # torch-npu refuses to capture under the first. The others wait for the device after each operator,
 # or at each free, which no capture may do.
 _AGAINST_CAPTURE = {
@@ -20,6 +22,23 @@ _AGAINST_CAPTURE = {
     "ASCEND_LAUNCH_BLOCKING": "1",
     "PYTORCH_NO_NPU_MEMORY_CACHING": "1",
 }
+
+
+def check_numbers() -> None:
+    """Each is first read in a worker, some after the weights, and `int` names no variable."""
+    from vllm import envs
+
+    for name in _WHOLE_NUMBERS:
+        if (text := os.environ.get(name)) and not text.strip().isdecimal():
+            refuse(f"{name} is {text!r}", "Give it a whole number, or unset it")
+    devices = os.environ.get(_DEVICES)
+    if devices and not all(each.strip().isdecimal() for each in devices.strip(", ").split(",")):
+        refuse(f"{_DEVICES} is {devices!r}", "List the NPUs' numbers, like 0,1,2,3")
+    for name in sorted(os.environ.keys() & envs.environment_variables.keys()):
+        try:
+            envs.environment_variables[name]()
+        except ValueError as error:
+            refuse(f"vLLM cannot read {name} ({error})", "Correct it, or unset it")
 
 
 def expand_segments() -> None:

@@ -68,6 +68,9 @@ def _check_numbers(config: VllmConfig) -> None:
     extra = config.kv_transfer_config.kv_connector_extra_config
     if type(workers := extra.get("num_workers", 1)) is not int or workers < 1:
         refuse(f"num_workers is {workers!r}", "Use a whole number, 1 or more")
+    for key in ("mooncake_protocol", "device_name"):
+        if not isinstance(name := extra.get(key, ""), str):
+            refuse(f"{key} is {name!r}", "Use a name, in quotes")
     if (lease := extra.get("kv_lease_duration")) is not None:
         with suppress(TypeError, ValueError):
             if 0 < float(lease) < math.inf:

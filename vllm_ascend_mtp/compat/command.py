@@ -1,0 +1,41 @@
+"""Checks of a command that must come before vLLM's own, which offer the platform no hook."""
+
+from typing import Any
+
+from vllm.engine import arg_utils
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+
+from vllm_ascend_mtp.config import files
+from vllm_ascend_mtp.config.refusals import refuse
+
+_DRAFTING = '{"method": "mtp", "num_speculative_tokens": 3}'
+
+
+def check_files_first() -> None:
+    """This call is the first to read the model's folder."""
+    stock = arg_utils.maybe_override_with_speculators
+
+    def check_and_override(*, model: str, tokenizer: str | None, **more: Any) -> Any:
+        if not isinstance(drafting := more.get("vllm_speculative_config") or {}, dict):
+            refuse(f"--speculative-config is {drafting!r}", f"Use an object, like {_DRAFTING}")
+        files.check_files(str(model), files.OF_A_MODEL)
+        files.check_files(str(tokenizer or model), files.OF_A_TOKENIZER)
+        if drafter := drafting.get("model"):
+            files.check_files(str(drafter), files.OF_A_DRAFTER)
+        return stock(model=model, tokenizer=tokenizer, **more)
+
+    if stock.__module__ != __name__:
+        arg_utils.maybe_override_with_speculators = check_and_override
+
+
+def require_a_count_of_drafts() -> None:
+    """vLLM compares the count with 1 before it gives it a default."""
+    stock = MTPSpeculatorConfig.adapt_draft_model_config.__func__
+
+    def adapt(cls: type, spec: Any) -> Any:
+        if spec.num_speculative_tokens is None:
+            refuse("--speculative-config has no num_speculative_tokens", f"Write it as {_DRAFTING}")
+        return stock(cls, spec)
+
+    if stock.__module__ != __name__:
+        MTPSpeculatorConfig.adapt_draft_model_config = classmethod(adapt)
