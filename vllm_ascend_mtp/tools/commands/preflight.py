@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             notes = stage_model(arguments.model, Path(folder))
         except ValueError as error:
-            raise CommandError(error) from None
+            raise CommandError(str(error).removeprefix("vllm-ascend-mtp: ")) from None
         os.environ.update(VLLM_ASCEND_MTP_SIMULATE="1", VLLM_NO_USAGE_STATS="1")
         os.environ.update(VLLM_ASCEND_MTP_SIM_CHIP=chip.device_name)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")

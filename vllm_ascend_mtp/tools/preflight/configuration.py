@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
+from vllm_ascend_mtp.config.files import READ_BY_VLLM, check_file, fault_of
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -25,6 +27,8 @@ _PLACEMENT = (
     "data_parallel_size_local",
     "data_parallel_start_rank",
     "kv_events_config",
+    "numa_bind",
+    "device_ids",
 )
 
 
@@ -43,6 +47,10 @@ def stage_model(model: Path, folder: Path) -> list[str]:
         (folder / path.name).symlink_to(path.resolve())
 
     notes, suffixes = [], {path.suffix for path in others}
+    if model.is_file() and (fault := fault_of(source)):  # Perhaps not the copy that is served.
+        notes.append("`vllm serve` would refuse this file: {}. {}.".format(*fault))
+    for file in [source] * model.is_dir() + [path for path in others if path.name in READ_BY_VLLM]:
+        check_file(file)
     if ".py" not in suffixes:
         config.pop("auto_map", None)  # It names code that was not downloaded with the config.
     is_described = any(path.match("quant_model_description*.json") for path in others)
@@ -65,25 +73,20 @@ def configure(
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from vllm_ascend_mtp.config import pipeline
     from vllm_ascend_mtp.quantization.description import DESCRIPTION, Description
+    from vllm_ascend_mtp.tools.preflight.server_flags import check_and_drop_server_flags
     from vllm_ascend_mtp.tools.preflight.typical import RECIPES, typical_description
 
     parser = FlexibleArgumentParser(
         prog="vllm-ascend-mtp preflight", usage="%(prog)s MODEL [FLAG...]"
     )
     given = make_arg_parser(parser).parse_args([str(model), *flags])
+    check_and_drop_server_flags(given)
     for name in _PLACEMENT:
         setattr(given, name, parser.get_default(name))
-    if is_pipeline := given.pipeline_parallel_size > 1:
-        pipeline.require_prefill_server(given.kv_transfer_config)
-        # The transfer is left out below, and vLLM checks a config again whenever it copies one.
-        patch.object(pipeline, "require_prefill_server").start()
     notes = []
     if given.kv_transfer_config is not None:
-        notes.append(
-            "--kv-transfer-config is left out: the transfer is neither checked nor counted."
-        )
+        notes.append("--kv-transfer-config is checked, but the transfer is not run or counted.")
     is_described = Description.find(str(model), None) is not None
     if recipe is not None:
         if is_described or given.quantization not in (None, "ascend"):
@@ -109,13 +112,14 @@ def configure(
         load_format="dummy",
         model_loader_extra_config={},
         skip_tokenizer_init=True,
-        kv_transfer_config=None,
         # Only the name counts, and vLLM refuses a pipeline under the usual one.
-        distributed_executor_backend="mp" if is_pipeline else "uni",
+        distributed_executor_backend="mp" if given.pipeline_parallel_size > 1 else "uni",
+        tokenizer=None,
         worker_cls="vllm_ascend_mtp.tools.preflight.rank.ShapesWorker",
     )
     engine = AsyncEngineArgs.from_cli_args(given)
-    config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    with patch("vllm_ascend_mtp.transfer.config._check_mooncake"):  # No cache will move.
+        config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if config.model_config.is_multimodal_model:
         raise ValueError("preflight takes text models only. Give it the language model's config.")
     return config, notes

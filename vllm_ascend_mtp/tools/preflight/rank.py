@@ -12,6 +12,8 @@ from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.model_executor import model_loader
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.peers import stand_alone
@@ -24,7 +26,11 @@ from vllm_ascend_mtp.worker.worker import AscendWorker
 def start(config: VllmConfig) -> ShapesWorker:
     stand_alone(config.parallel_config.world_size_across_dp)
     # A group's message queue would wait for readers in other processes, and has no hook.
-    with patch.object(MessageQueue, "create_from_process_group", return_value=None), even_loads():
+    with (
+        patch.object(MessageQueue, "create_from_process_group", return_value=None),
+        patch.object(gpu_worker, "ensure_kv_transfer_initialized"),
+        even_loads(),
+    ):
         engine = EngineCore(config, UniProcExecutor, collect_stats=False)
     return engine.model_executor.driver_worker.worker
 
@@ -83,9 +89,19 @@ class ShapesWorker(AscendWorker):
             return available  # vLLM will shorten the context to fit.
         return max(available, self.memory.bytes_for(1, self.model_config.max_model_len))
 
+    @override
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = super().compile_or_warm_up_model()
+        # The role has shaped the weights and the graphs. The scheduler would open a connector.
+        self.vllm_config.kv_transfer_config = None
+        return times
+
     @property
     def block_tokens(self) -> int:
         return self.cache_config.block_size * self.parallel_config.decode_context_parallel_size
+
+    def _bind_to_cpus(self) -> str:
+        return "not bound in a preflight"
 
     def _check_kernels(self) -> None:
         """The check of the kernels needs values. The chip is taken to pass it."""
