@@ -58,6 +58,32 @@ DEEPSEEK_V32 = DEEPSEEK_V3 | {
     "index_topk": 2048,
 }
 
+GLM_47 = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "vocab_size": 151552,
+    "hidden_size": 5120,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 92,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 1000000,
+    "max_position_embeddings": 202752,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 160,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+
 GLM_5 = _LATENT_MOE | {
     "architectures": ["GlmMoeDsaForCausalLM"],
     "model_type": "glm_moe_dsa",
