@@ -10,7 +10,7 @@ from tests.migration.commands import drafts, flag
 from vllm_ascend_mtp.balance.config import BalanceSettings, layout_of, starting_placement
 from vllm_ascend_mtp.balance.files import write_placement
 from vllm_ascend_mtp.balance.placement import Layout
-from vllm_ascend_mtp.config.migration import Place, ignored_so_far
+from vllm_ascend_mtp.config.outcomes import recorded
 
 EP8 = "--enable-expert-parallel --data-parallel-size 8"
 
@@ -72,8 +72,10 @@ def test_a_file_gives_the_number_of_slots_and_is_checked_before_any_worker_start
 
 def test_keys_that_ask_for_nothing_or_can_have_no_effect_still_start(model):
     assert not configure(model, f"{EP8} {keys(dynamic_eplb=False)}").parallel_config.enable_eplb
-    assert not configure(model, keys(dynamic_eplb=True)).parallel_config.enable_eplb
-    assert "expert parallelism" in ignored_so_far.pop((Place.ADDITIONAL, "eplb_config"))
+    alone = configure(model, keys(dynamic_eplb=True))
+    (entry,) = recorded(alone)
+    assert (entry.name, alone.parallel_config.enable_eplb) == ("eplb_config", False)
+    assert "expert parallelism" in entry.text
 
 
 @pytest.mark.parametrize(

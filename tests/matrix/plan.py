@@ -17,6 +17,7 @@ _IGNORED = (
     *(("K2of3", needs_dp) for needs_dp in ("DP2", "sharded", "DBO")),
     *((other, "flashcomm") for other in (*GLM_4, "TP1", "DP2", "no-EP", "sharded", "DBO")),
     ("no-EP", "all-to-all"),
+    ("pipelined", "sync"),
     ("disaggregated", "all-to-all"),  # A decode server has no long prefill.
 )
 PAIRS = [p for axes in combinations(AXES, 2) for p in product(*axes) if p not in _IGNORED]

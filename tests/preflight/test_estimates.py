@@ -37,9 +37,10 @@ def decode(report):
 
 def test_the_figures_of_a_step_agree_with_each_other_and_with_its_trace(tmp_path):
     file = tmp_path / "trace.json"
-    ignored = flag("additional", enable_cpu_binding=True)
+    ignored = flag("additional", enable_fused_mc2=1, fuse_muls_add=True)
     report = report_with(f"--acceptance 2.5 --prefill 2x400 --trace {file} {ignored}")
-    assert [each["setting"] for each in report["ignored"]].count("enable_cpu_binding") == 1
+    assert [each["setting"] for each in report["ignored"]].count("enable_fused_mc2") == 1
+    assert (report["built_in"], report["eager_drafter"]) == (["fuse_muls_add"], None)
     time, prefill = decode(report), report["steps"][-1]
     assert sum(time["ms_by_operator"].values()) == pytest.approx(time["device_ms"])
     assert time["token_ms"] == pytest.approx(time["step_ms"] / 2.5)
@@ -112,6 +113,15 @@ def test_a_target_is_judged_once_its_steps_are_estimated():
     assert rows[2:] == [["1.040", "1.03", "missed"], ["1.010", "1.01", "met"]]
 
 
+def test_an_eager_drafter_costs_what_a_command_without_it_saves():
+    server = "--reasoning-parser glm45 --tool-call-parser glm47 --enable-auto-tool-choice"
+    eager, usual = report_with(f"{drafts(3, enforce_eager=True)} {server}"), report_with()
+    launches = [report["steps"][0]["counts"]["launches"] for report in (eager, usual)]
+    times = {key: decode(eager)[key] - decode(usual)[key] for key in ("host_ms", "step_ms")}
+    assert eager["eager_drafter"] == pytest.approx({"launches": launches[0] - launches[1], **times})
+    assert launches[0] - launches[1] == pytest.approx(3 * 100, rel=0.3)  # As the log says.
+
+
 def test_the_text_leads_with_an_operators_questions(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHALLOW))
     flags = Case("", SHALLOW, 32, 1, 1, 1500, 1, chunk=256).flags(baseline=False)
@@ -128,6 +138,9 @@ def test_the_text_leads_with_an_operators_questions(tmp_path):
     [
         ("--acceptance 4.5", "more than the 4 tokens"),
         ("--prefill 4x1000", "does not fit in one step"),
+        ("--reasoning-parser glm46", "invalid reasoning parser: glm46"),
+        (drafts("three"), "num_speculative_tokens: Input should be"),
+        (flag("kv-transfer", kv_connector="Other", kv_role="kv_producer"), "'Other' is not"),
         ("--calibration missing.json", "missing.json cannot be read"),
     ],
 )

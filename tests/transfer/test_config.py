@@ -69,7 +69,6 @@ def test_a_pipeline_on_a_prefill_server_is_eager(demo_model):
     [
         ((), "kv_consumer", None, "only a prefill server"),
         (("-cc.cudagraph_mode=FULL",), "kv_producer", None, "with graphs. Remove cudagraph_mode"),
-        (("--no-async-scheduling",), "kv_producer", None, "synchronous scheduling"),
         (("--pipeline-parallel-size", "3"), "kv_producer", None, "would have no layer"),
         ((), "kv_producer", "2,0", "would have no layer"),
         ((), "kv_producer", "1,2", "VLLM_PP_LAYER_PARTITION does not fit"),

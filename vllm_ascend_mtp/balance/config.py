@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import os
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -14,13 +13,15 @@ import numpy as np
 
 from vllm_ascend_mtp.balance.files import read_placement, slots_in
 from vllm_ascend_mtp.balance.placement import Layout
-from vllm_ascend_mtp.config.migration import TABLE, Place
 from vllm_ascend_mtp.config.model_traits import (
     MTP_ARCHITECTURES,
     ranks_of_a_stage,
     why_experts_stay,
 )
+from vllm_ascend_mtp.config.outcomes import Place
 from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.config.spelling import remedy_for
+from vllm_ascend_mtp.config.table import TABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -115,9 +116,7 @@ def _checked(given: Any) -> dict[str, Any]:
     known, checked = list(TABLE[Place.BALANCE]), dict[str, Any]()
     for key, value in given.items():
         if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            remedy = f'Did you mean "{close[0]}"?' if close else "Remove it."
-            raise ValueError(f"{_WHERE}: unknown setting {key!r}. {remedy}")
+            raise ValueError(f"{_WHERE}: unknown setting {key!r}. {remedy_for(key, known)}")
         if value is not None:
             name = _OLDER_NAMES.get(key, key)
             value = _checked_value(name, value, f'{_WHERE}: "{key}" is {value!r}')

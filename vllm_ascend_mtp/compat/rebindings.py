@@ -15,7 +15,7 @@ from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 from vllm_ascend_mtp.compat.sampler import StepSampler
 from vllm_ascend_mtp.compat.staged_writes import apply_write
-from vllm_ascend_mtp.config.migration import migrate_speculation
+from vllm_ascend_mtp.config.migration import migrate_arguments
 from vllm_ascend_mtp.config.refusals import refuse_missing_mtp_layer
 from vllm_ascend_mtp.layers.decoder import AscendDecoderLayer
 from vllm_ascend_mtp.vision.depth import convert_at_any_depth
@@ -66,7 +66,7 @@ def migrate_speculative_configs() -> None:
     stock = EngineArgs.create_speculative_config
 
     def create(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
-        migrate_speculation(arguments)
+        migrate_arguments(arguments)
         return stock(arguments, *args, **kwargs)
 
     if stock.__module__ != __name__:

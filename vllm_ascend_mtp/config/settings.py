@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
+import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from vllm_ascend_mtp.config import sharding
 from vllm_ascend_mtp.config.forms import Form, withdrawn
-from vllm_ascend_mtp.config.migration import TABLE, Place
+from vllm_ascend_mtp.config.outcomes import RECORD, Place
 from vllm_ascend_mtp.config.sharding import ShardSizes
+from vllm_ascend_mtp.config.spelling import remedy_for
+from vllm_ascend_mtp.config.table import TABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 Lengths = Literal["bounded", "exact"]
+Algorithm = Literal["", "fullmesh", "hierarchy"]
 Exchange = Literal["auto", "gather", "all_to_all"]
 
 AREA_TILING = "MAX_PATCHES_WITH_RESIZE"
@@ -106,6 +109,9 @@ class Settings:
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
     eplb_config: dict[str, Any] | None = None
     """`balance/config.py` checks it."""
+    enable_cpu_binding: bool = platform.machine() == "aarch64"
+    mc2_comm_alg: Algorithm = ""
+    """How A2 dispatches tokens. Without it, HCCL's variables decide."""
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
     enable_dsa_cp: bool = True
@@ -141,6 +147,10 @@ class Settings:
                 raise ValueError(f'{_FLAG}: "{name}" is {count!r}. Use a whole number, 0 or more.')
         if self.lengths not in get_args(Lengths):
             raise ValueError(f'{_FLAG}: "lengths" is {self.lengths!r}. Use "bounded" or "exact".')
+        if self.mc2_comm_alg not in get_args(Algorithm):
+            raise ValueError(
+                f'{_FLAG}: "mc2_comm_alg" is {self.mc2_comm_alg!r}. Use "fullmesh" or "hierarchy".'
+            )
         if self.prefill_exchange not in get_args(Exchange):
             raise ValueError(
                 f'{_FLAG}: "prefill_exchange" is {self.prefill_exchange!r}. '
@@ -152,7 +162,7 @@ class Settings:
         from vllm.config import CUDAGraphMode
 
         tiles_by_area()  # A bad value is refused before any weight is loaded.
-        given = config.additional_config or {}
+        given = {key: value for key, value in config.additional_config.items() if key != RECORD}
         given = _known(cls, given, _FLAG, '{"lengths": "exact"}', TABLE[Place.ADDITIONAL])
         torchair = TorchairSettings.of(given.get("torchair_graph_config", {}))
         no_graphs = config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
@@ -193,8 +203,7 @@ def _known(
     known = [field.name for field in fields(settings)]
     for key in given:
         if key not in known:
-            close = difflib.get_close_matches(key, [*known, *migrated], n=1)
-            remedy = f'Did you mean "{close[0]}"?' if close else "Remove it."
+            remedy = remedy_for(key, [*known, *migrated])
             raise ValueError(
                 f"{where}: unknown setting {key!r}. {remedy} The settings are: {', '.join(known)}."
             )

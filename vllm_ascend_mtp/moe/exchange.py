@@ -17,6 +17,8 @@ from vllm_ascend_mtp.config.model_traits import (
     ranks_of_a_stage,
     splits_tokens_for_experts,
 )
+from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Dispatch:
     hidden: int
     graph_tokens: int
     """A rank's share of the largest graph."""
+    chosen_algorithm: str = ""
 
     @classmethod
     def of(cls, config: VllmConfig, chip: str) -> Dispatch | None:
@@ -55,7 +58,14 @@ class Dispatch:
         if not (parallel.enable_expert_parallel and tokens_differ):
             return None
         sizes = expert_slots(config), model.get_num_experts_per_tok(), model.get_hidden_size()
-        return cls(chip, ranks, *sizes, cdiv(largest_graph_tokens(config), shares))
+        tokens = cdiv(largest_graph_tokens(config), shares)
+        dispatch = cls(chip, ranks, *sizes, tokens, Settings.of(config).mc2_comm_alg)
+        if dispatch.chosen_algorithm == "hierarchy" != dispatch.algorithm:
+            refuse(
+                "dispatch by hierarchy needs an A2, 16, 32 or 64 ranks and at most 512 experts",
+                "Remove mc2_comm_alg and enable_mc2_hierarchy_comm",
+            )
+        return dispatch
 
     @property
     def algorithm(self) -> str:
@@ -63,7 +73,8 @@ class Dispatch:
         if is_a3(self.chip):
             return ""
         links = os.environ.get("HCCL_INTRA_PCIE_ENABLE"), os.environ.get("HCCL_INTRA_ROCE_ENABLE")
-        layered = links == ("1", "0") and self.ranks in (16, 32, 64) and self.experts <= 512
+        asked = self.chosen_algorithm or ("hierarchy" if links == ("1", "0") else "fullmesh")
+        layered = asked == "hierarchy" and self.ranks in (16, 32, 64) and self.experts <= 512
         return "hierarchy" if layered else "fullmesh"
 
     def buffer_mb(self, tokens: int) -> int:

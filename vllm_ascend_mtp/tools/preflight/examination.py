@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from vllm.config import VllmConfig
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
-from vllm_ascend_mtp.config.migration import ignored_so_far
 from vllm_ascend_mtp.config.model_traits import ranks_of_a_stage
+from vllm_ascend_mtp.config.outcomes import Entry, pending, recorded
 from vllm_ascend_mtp.quantization.description import Description, Type
 from vllm_ascend_mtp.simulator.clock.pricing import chip_of
 from vllm_ascend_mtp.simulator.clock.table import CostTable, cost_table
@@ -23,7 +23,7 @@ from vllm_ascend_mtp.simulator.clock.timeline import Timeline
 from vllm_ascend_mtp.simulator.hccl import held_bytes
 from vllm_ascend_mtp.simulator.rules import ContractError
 from vllm_ascend_mtp.simulator.shapes import graph_streams, keep_shapes_only
-from vllm_ascend_mtp.tools.preflight import rank, stages
+from vllm_ascend_mtp.tools.preflight import drafter, rank, stages
 from vllm_ascend_mtp.tools.preflight.balance import skews
 from vllm_ascend_mtp.tools.preflight.chips import Chip
 from vllm_ascend_mtp.tools.preflight.configuration import configure
@@ -60,10 +60,12 @@ class Examination:
         """By each step's title."""
 
     def run(self, model: Path, flags: Sequence[str], options: Options) -> None:
+        entries: list[Entry] = pending  # Those of a command that is refused stay there.
         # Without DP's coordination, vLLM takes every rank to have this one's batch.
         with suppress(_Stop), skip_dp_coordination():
             with self._stage("configuration", refusals=True):
                 config, notes = configure(model, flags, options.recipe, options.placement)
+                entries = recorded(config)
                 self._report.notes += notes
                 self._report.layout = _describe(config)
                 options.check(config)
@@ -80,8 +82,11 @@ class Examination:
             else:
                 self._run_pipeline(config, table, options)
         self._report.ignored = [
-            Ignored(name, place.value, reason) for (place, name), reason in ignored_so_far.items()
+            Ignored(each.name, each.place, each.text)
+            for each in entries
+            if each.outcome == "ignored"
         ]
+        self._report.built_in = [each.name for each in entries if each.outcome == "built in"]
 
     def _run_rank(
         self, start: Callable[[], rank.ShapesWorker], table: CostTable, options: Options
@@ -148,6 +153,8 @@ class Examination:
             if move := measurer.move():
                 balance = self._report.balance = self._report.balance or Balance(options.skew)
                 balance.move_ms, balance.move_bytes = move
+        with self._stage("decode with the drafter in graphs"):
+            self._report.eager_drafter = drafter.saving(worker, measurer, self._report.steps[0])
 
     def _keep(
         self, measurer: Measurer, measure: Callable[[Measurer], tuple[Step, Timeline]], during: str
@@ -176,7 +183,7 @@ class Examination:
             failure = _broken_rule(error, name)
         except Exception as error:
             if refusals and isinstance(error, ValueError):
-                failure = Problem("refused", _reason(error), name)
+                failure = Problem("refused", reason_of(error), name)
             else:
                 traceback.print_exc()
                 failure = Problem("crash", f"{type(error).__name__}: {error}", name)
@@ -196,11 +203,15 @@ def _broken_rule(error: ContractError, during: str) -> Problem:
     return Problem("contract", f"{error.rule} (source: {error.source})", during)
 
 
-def _reason(error: ValueError) -> str:
+def reason_of(error: ValueError) -> str:
     """pydantic wraps a refusal in a dump of its input."""
     if isinstance(error, ValidationError):
         return " ".join(
-            str(part.get("ctx", {}).get("error", part["msg"])) for part in error.errors()
+            str(
+                part.get("ctx", {}).get("error")
+                or f"{'.'.join(map(str, part['loc']))}: {part['msg']}."
+            )
+            for part in error.errors()
         )
     return str(error)
 

@@ -129,6 +129,15 @@ class Balance:
 
 
 @dataclass
+class EagerDrafter:
+    """What the first decode step would save without `enforce_eager` in the speculative config."""
+
+    launches: int
+    host_ms: float
+    step_ms: float
+
+
+@dataclass
 class Ignored:
     setting: str
     place: str
@@ -151,3 +160,5 @@ class Report:
     ignored: list[Ignored] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     """With these, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""
+    built_in: list[str] = field(default_factory=list)
+    eager_drafter: EagerDrafter | None = None

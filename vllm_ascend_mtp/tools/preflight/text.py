@@ -33,11 +33,19 @@ def _lines(report: Report) -> Iterator[str]:
     yield "Simulated on shapes alone. Every time is an estimate: none was measured on an NPU."
     if report.steps:
         yield from _answers(report)
-    if report.notes or report.ignored:
+    if report.notes or report.ignored or report.built_in or report.eager_drafter:
         yield ""
     yield from report.notes
     for each in report.ignored:
         yield f"{each.setting} in {each.place} is ignored. {each.reason}."
+    if report.built_in:
+        yield f"These are built in: {', '.join(report.built_in)}."
+    if saved := report.eager_drafter:
+        yield (
+            f"Removing enforce_eager from --speculative-config would save {saved.launches:,} "
+            f"launches in the first decode step below: about {saved.host_ms:,.1f} ms of the "
+            f"host's time, and {saved.step_ms:,.1f} ms of the step's."
+        )
     if report.stages:
         yield "\nStages (the step below is the slowest's)"
     for number, stage in enumerate(report.stages):
