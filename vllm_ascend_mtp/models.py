@@ -14,10 +14,11 @@ def register() -> None:
 
     if type(current_platform).__module__ == "vllm_ascend_mtp.platform":
         from vllm_ascend_mtp import scheduler
-        from vllm_ascend_mtp.compat import engine, modelslim
+        from vllm_ascend_mtp.compat import engine, logs, modelslim
         from vllm_ascend_mtp.config.caches import register_int8
 
         register_int8()
+        logs.drop_untrue_lines()
         modelslim.let_the_description_decide()
         engine.extend_scheduler(scheduler.extended)
         for architecture, model in MODELS.items():

@@ -35,9 +35,11 @@ from vllm_ascend_mtp.quantization.loader import register_loaders
 from vllm_ascend_mtp.sharding.linear import connect_mlps
 from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
+from vllm_ascend_mtp.worker.binding import bind_worker
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.stage import LeftToTheStep, StageRunner
+from vllm_ascend_mtp.worker.summary import log_summary
 from vllm_ascend_mtp.worker.warmup import warm_up
 
 logger = init_logger("vllm.ascend_mtp")
@@ -125,6 +127,7 @@ class AscendWorker(Worker):
                 pipeline.sizes,
             )
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        log_summary(pipeline, self._bind_to_cpus())
         freeze_gc_heap()
         if probe.attached is not None:
             probe.attached.begin_serving()
@@ -146,6 +149,9 @@ class AscendWorker(Worker):
         pipeline.run_padding(pipeline.sizes[-1])
         del visibility
         return torch_npu.npu.max_memory_allocated() - before
+
+    def _bind_to_cpus(self) -> str:
+        return bind_worker(self.vllm_config, self.device.index)
 
     def _check_kernels(self) -> None:
         check_kernels(self.vllm_config, self.device)
