@@ -36,6 +36,7 @@ def model(tmp_path_factory):
     DeepseekV3Config(
         architectures=["DeepseekV3ForCausalLM"], dtype="bfloat16", num_nextn_predict_layers=1
     ).save_pretrained(folder)
+    config_of(folder)  # A process's first config sets up logging anew, without pytest's handler.
     return folder
 
 
