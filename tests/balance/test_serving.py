@@ -103,7 +103,7 @@ def test_four_ranks_even_out_a_load_and_serve_while_experts_move(tmp_path):
         print("After:", after := server.metric("ascend_expert_imbalance"))
         assert 1 <= after <= 1.15
         assert server.metric("ascend_experts_moved") == moved
-        check_decoding_stays_in_graphs(server, ranks=4)
+        check_decoding_stays_in_graphs(server, ranks=4, counts_rows=True)
 
         layout, tokens, _ = read_load(load)
         assert layout == Layout(EXPERTS, EXPERTS + 4, 4, 1, 1)
