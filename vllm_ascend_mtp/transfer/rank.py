@@ -4,6 +4,8 @@ import ipaddress
 import operator
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -13,6 +15,7 @@ from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group, get_tp_
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
     MooncakeConnectorWorker,
 )
+from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_mtp.config.variables import outlast_retransmissions
@@ -34,16 +37,8 @@ class TransferRank(MooncakeConnectorWorker):
     def __init__(
         self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
     ) -> None:
-        for name, value in _TCP_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        outlast_retransmissions()
-        listening = _wildcard_listeners()
-        super().__init__(vllm_config, engine_id, kv_cache_config)
-        if _is_loopback(self.hostname):
-            # Mooncake listens on every interface, whichever address it is given.
-            for descriptor in _wildcard_listeners() - listening:
-                with socket.socket(fileno=os.dup(descriptor)) as listener:
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        with opening_mooncake(get_ip()):
+            super().__init__(vllm_config, engine_id, kv_cache_config)
         self.layout: Layout = tuple(gather_from_engine(_own_holding(vllm_config)))
         # vLLM would number an engine's workers by TP rank and stage, and leave PCP out.
         self.tp_rank, self.pp_rank = engine_rank(), 0
@@ -59,6 +54,20 @@ class TransferRank(MooncakeConnectorWorker):
     def regions(self) -> list[tuple[str, int]]:
         """Each contiguous run of blocks, by layer name and part: GQA has keys and values."""
         return name_regions(self.registered_layer_names)
+
+
+@contextmanager
+def opening_mooncake(host: str) -> Iterator[None]:
+    for name, value in _TCP_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    outlast_retransmissions()
+    listening = _wildcard_listeners()
+    yield
+    if _is_loopback(host):
+        # Mooncake listens on every interface, whichever address it is given.
+        for descriptor in _wildcard_listeners() - listening:
+            with socket.socket(fileno=os.dup(descriptor)) as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def name_regions(layer_names: list[str]) -> list[tuple[str, int]]:
