@@ -16,6 +16,7 @@ from vllm_ascend_mtp.config.caches import configure_caches
 from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.config.pipeline import configure_pipeline
+from vllm_ascend_mtp.config.pool import pool_set_aside
 from vllm_ascend_mtp.config.profiler import check_profiler
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
@@ -177,8 +178,8 @@ class AscendPlatform(Platform):
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_SIZE
         if vllm_config.model_config and is_sparse(vllm_config.model_config):
             vllm_config.parallel_config.dcp_q_replicate = False  # GLM-5's default, for CUDA.
-        configure_quantization(vllm_config)
         migration.migrate_config(vllm_config)
+        configure_quantization(vllm_config)
         configure_balance(vllm_config)
         refusals.check(vllm_config)
         if (model := vllm_config.model_config) is not None:
@@ -197,7 +198,8 @@ class AscendPlatform(Platform):
                 variables.check_capture()
         vllm_config.kernel_config.enable_jit_warmup = False
         configure_branching(vllm_config)
-        configure_transfer(vllm_config)
+        with pool_set_aside(vllm_config):
+            configure_transfer(vllm_config)
 
     @classmethod
     @override

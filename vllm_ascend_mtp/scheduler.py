@@ -15,7 +15,9 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_ascend_mtp.config.pool import hands_over, has_pool
 from vllm_ascend_mtp.config.refusals import refuse
+from vllm_ascend_mtp.pool.scheduler import PoolScheduler
 
 logger = init_logger("vllm.ascend_mtp")
 
@@ -30,7 +32,9 @@ def extended(chosen: type, config: VllmConfig) -> type:
     if not issubclass(chosen, Scheduler):
         refuse(f"{chosen.__name__} does not extend vLLM's Scheduler", "Derive it from that class")
     additions: list[type] = [NanScheduler]
-    if config.kv_transfer_config is not None:
+    if has_pool(config):
+        additions.append(PoolScheduler)
+    if hands_over(config):
         from vllm_ascend_mtp.transfer.scheduler import TransferScheduler
 
         additions.append(TransferScheduler)

@@ -24,7 +24,8 @@ FLAGS = {
     "--eplb-config.enable_migration_batching": "--eplb-config.enable_migration_batching true",
     "--compilation-config.pass_config": flag("compilation", pass_config={"fuse_norm_quant": True}),
 }
-IN_A_PIPELINE = {"--no-async-scheduling", *TABLE[Place.CHUNKS]}
+# These need a pipeline or a pool.
+ELSEWHERE = {"--no-async-scheduling", *TABLE[Place.CHUNKS], *TABLE[Place.POOL]}
 PIPELINE = (
     f"--pipeline-parallel-size 2 {flag('kv-transfer', **mooncake('producer', 30100, (1, 1)))}"
 )
@@ -67,7 +68,7 @@ def outcomes(outcome):
         place: [
             name
             for name, rule in TABLE[place].items()
-            if rule.outcome == outcome and name not in IN_A_PIPELINE
+            if rule.outcome == outcome and name not in ELSEWHERE
         ]
         for place in Place
     }
@@ -76,13 +77,12 @@ def outcomes(outcome):
 def with_every_ignored_setting():
     given = {place: dict.fromkeys(names, True) for place, names in outcomes("ignored").items()}
     os.environ.update(dict.fromkeys(given[Place.ENVIRONMENT], "1"))
-    connectors = [{"kv_connector": name} for name in given[Place.CONNECTORS]]
-    connectors.append(mooncake("consumer", 30200, decode=(1, 1), **given[Place.TRANSFER]))
+    transfer = mooncake("consumer", 30200, decode=(1, 1), **given[Place.TRANSFER])
     nested = {place.value: given[place] for place in (Place.TORCHAIR, Place.BALANCE)}
     parts = [
         flag("additional", **nested, **given[Place.ADDITIONAL]),
         drafts(3, **given[Place.SPECULATIVE]),
-        several(*connectors),
+        several(transfer),
         *(FLAGS[name] for name in given[Place.FLAGS]),
     ]
     return " ".join(parts)
@@ -261,14 +261,14 @@ def test_a_misspelt_variable_gets_a_suggestion(model, said):
             flag("additional", torchair_graph_config={"enabled": True, "mode": "reduce-overhead"}),
             "mode in torchair_graph_config is not supported. For ACL graphs, remove",
         ),
-        (several({"kv_connector": "AscendStoreConnector"}), "has 0. Use one MooncakeConnectorV1"),
-        (several(mooncake("consumer", 1), mooncake("consumer", 2)), "exactly one.*has 2"),
+        (several(), "has 0. Use one MooncakeConnectorV1"),
+        (several(mooncake("consumer", 1), mooncake("consumer", 2)), "takes one.*has 2"),
         *(
             (
                 flag("kv-transfer", kv_connector=name, kv_role="kv_producer"),
                 f"{name}. is not supported. Use .*MooncakeConnectorV1",
             )
-            for name in ("AscendStoreConnector", "MooncakeLayerwiseConnector")
+            for name in ("MooncakeHybridConnector", "MooncakeLayerwiseConnector")
         ),
     ],
 )

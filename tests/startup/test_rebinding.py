@@ -3,6 +3,7 @@ import inspect
 import pkgutil
 
 import pytest
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import worker as store_worker
 from vllm.v1.worker.gpu import model_runner, structured_outputs
 
 from vllm_ascend_mtp.compat.rebindings import REBINDINGS
@@ -19,7 +20,7 @@ def test_vllm_still_calls_each_name_that_is_rebound(name):
         assert names == list(inspect.signature(REBINDINGS[name]).parameters)
         return
     if owner == "torch.cuda":
-        callers, spelling = [model_runner, structured_outputs], name
+        callers, spelling = [model_runner, structured_outputs, store_worker], name
     else:
         callers, spelling = [pkgutil.resolve_name(owner)], attribute
     nodes = [node for module in callers for node in ast.walk(ast.parse(inspect.getsource(module)))]

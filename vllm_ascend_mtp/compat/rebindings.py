@@ -25,6 +25,8 @@ REBINDINGS: dict[str, object] = {
     "torch.cuda.Stream": torch_npu.npu.Stream,
     "torch.cuda.stream": torch_npu.npu.stream,
     "torch.cuda.current_stream": torch_npu.npu.current_stream,
+    # So does the store connector, for the event that a save waits for.
+    "torch.cuda.Event": torch_npu.npu.Event,
     # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
     # The stock tables are reached through raw pointers, which only Triton can follow.

@@ -11,6 +11,7 @@ from vllm_ascend_mtp.config.model_traits import (
     why_experts_stay,
 )
 from vllm_ascend_mtp.config.outcomes import Place, ignored, record
+from vllm_ascend_mtp.config.pool import hands_over
 from vllm_ascend_mtp.config.sifting import is_on, rename, sift
 from vllm_ascend_mtp.config.spelling import remedy_for
 from vllm_ascend_mtp.config.table import GROUPS, PREFILL_INTERVAL, TABLE
@@ -106,7 +107,7 @@ def _prefills(config: VllmConfig, kept: dict[str, Any]) -> None:
         return
     if config.parallel_config.data_parallel_size == 1 or not config.model_config.is_moe:
         _ignore(key, "No other DP rank waits for this one's prefills")
-    elif config.kv_transfer_config is not None:
+    elif hands_over(config):
         _ignore(key, "This server does not mix prefills with decode steps")
     elif scheduler.prefill_schedule_interval == 1:
         scheduler.prefill_schedule_interval = PREFILL_INTERVAL

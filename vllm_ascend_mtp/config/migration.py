@@ -10,14 +10,15 @@ import logging
 import os
 import re
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config.additional import migrate_additional
 from vllm_ascend_mtp.config.outcomes import RECORD, Place, pending, record
+from vllm_ascend_mtp.config.pool import POOL, add_pool
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.sifting import sift
 from vllm_ascend_mtp.config.spelling import closest
@@ -65,9 +66,9 @@ def migrate_config(config: VllmConfig) -> None:
         refuse(f"--additional-config is {given!r}", 'Use an object, like {"lengths": "exact"}')
     with _aloud_once(config.parallel_config):
         _migrate_flags(config)
+        _migrate_transfer(config)
         # vLLM checks a config again in each process, and whenever it copies one.
         migrate_additional(config, {} if RECORD in given else sift(Place.ENVIRONMENT, _variables()))
-        _migrate_transfer(config)
         if RECORD not in given and _only_the_drafter_is_eager(config):
             record(Place.SPECULATIVE, "enforce_eager", TABLE[Place.SPECULATIVE]["enforce_eager"])
     config.additional_config[RECORD] = [*given.get(RECORD, ()), *map(list, pending)]
@@ -99,9 +100,18 @@ def _aloud_once(process: EngineArgs | ParallelConfig) -> AbstractContextManager[
 def _migrate_transfer(config: VllmConfig) -> None:
     if (transfer := config.kv_transfer_config) is None:
         return
+    pool = None
     if transfer.kv_connector == "MultiConnector":
-        config.kv_transfer_config = transfer = _only_connector(transfer)
-    transfer.kv_connector_extra_config = sift(Place.TRANSFER, transfer.kv_connector_extra_config)
+        transfer, pool = _hand_over_and_pool(transfer)
+    elif transfer.kv_connector == POOL:
+        pool = asdict(transfer)
+        transfer = None
+    config.kv_transfer_config = transfer
+    if transfer is not None:
+        extra = transfer.kv_connector_extra_config
+        transfer.kv_connector_extra_config = sift(Place.TRANSFER, extra)
+    if pool is not None:
+        add_pool(config, pool)
 
 
 def _migrate_flags(config: VllmConfig) -> None:
@@ -136,14 +146,17 @@ def _schedule_a_pipeline_ahead(config: VllmConfig) -> None:
         scheduler.async_scheduling = True
 
 
-def _only_connector(outer: KVTransferConfig) -> KVTransferConfig:
+def _hand_over_and_pool(
+    outer: KVTransferConfig,
+) -> tuple[KVTransferConfig | None, dict[str, Any] | None]:
     listed = outer.get_from_extra_config("connectors", [])
-    names = sift(Place.CONNECTORS, {str(each.get("kv_connector")): True for each in listed})
-    kept = [each for each in listed if str(each.get("kv_connector")) in names]
-    if len(kept) != 1:
+    pool = next((each for each in listed if each.get("kv_connector") == POOL), None)
+    others = [each for each in listed if each.get("kv_connector") != POOL]
+    if len(others) > 1 or not listed:
         refuse(
-            f"MultiConnector needs exactly one connector that is not ignored, and has {len(kept)}",
+            f"MultiConnector takes one connector beside a pool, and has {len(others)}",
             "Use one MooncakeConnectorV1",
         )
     shared = {"engine_id": outer.engine_id, "kv_load_failure_policy": outer.kv_load_failure_policy}
-    return type(outer)(**shared | kept[0])
+    transfer = type(outer)(**shared | others[0]) if others else None
+    return transfer, pool and {"kv_role": outer.kv_role} | pool

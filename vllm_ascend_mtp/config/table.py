@@ -274,9 +274,22 @@ TABLE: dict[Place, dict[str, Rule]] = {
         ),
     },
     Place.CONNECTORS: {
-        "AscendStoreConnector": ignored(
-            "There is no shared pool of caches, only each server's own prefix cache",
-            "A prefix that only another server has seen is computed again",
+        "AscendStoreConnector": honoured(
+            "Joins a shared pool of caches, alone or in a MultiConnector. "
+            "If it cannot, the log says why and the server starts"
+        ),
+    },
+    Place.POOL: {
+        "backend": honoured("Only mooncake. With another, the server starts without a pool"),
+        "cache_prefix": honoured("Servers share blocks only if this is the same"),
+        "consumer_is_to_load": honoured("A kv_consumer also takes blocks from it", kind=_SWITCH),
+        "consumer_is_to_put": honoured("A kv_consumer saves the blocks it decodes", kind=_SWITCH),
+        "load_async": built_in("Blocks always load beside other requests' steps"),
+        **_each(
+            built_in("Each engine names its own socket"), "lookup_rpc_port", "mooncake_rpc_port"
+        ),
+        "use_layerwise": ignored(
+            "A graph has no hook between layers", "A request starts when all its layers have loaded"
         ),
     },
     Place.TRANSFER: {
@@ -335,6 +348,7 @@ _ONCE_IGNORED = {
         "enable_shared_expert_dp",
     ),
     Place.CHUNKS: ("min_chunk",),
+    Place.POOL: ("consumer_is_to_load", "consumer_is_to_put"),
     Place.ENVIRONMENT: tuple(TABLE[Place.ENVIRONMENT]),
 }
 for _place, _names in _ONCE_IGNORED.items():

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.logger import init_logger
 
 from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.config.forms import withdrawn
 from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.outcomes import recorded
+from vllm_ascend_mtp.config.pool import hands_over, has_pool
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,7 +67,10 @@ def _what_runs(config: VllmConfig, pipeline: Pipeline) -> Iterator[tuple[str, st
     yield "cache", cache + ", with the indexer's in int8" * has_int8_indexers(config)
     if (interval := config.scheduler_config.prefill_schedule_interval) > 1:
         yield "prefills", f"in one step of {interval}, while other requests decode"
-    if (transfer := config.kv_transfer_config) is not None:
-        yield "transfer", f"{transfer.kv_connector}, as {transfer.kv_role}"
+    if hands_over(config):
+        yield "transfer", f"over Mooncake, as {config.kv_transfer_config.kv_role}"
+    if has_pool(config) and has_kv_transfer_group():
+        fault = get_kv_transfer_group().fault
+        yield "pool", f"not joined: {fault}" if fault else "joined"
     if withdrawn:
         yield "plain forms", ", ".join(withdrawn)

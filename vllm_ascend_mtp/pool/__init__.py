@@ -1,0 +1,1 @@
+"""A pool of caches that several servers share, on Mooncake's store."""
