@@ -222,7 +222,7 @@ def test_a_hand_over_serves_its_own_prompt_once(example):
     assert "another prompt" in refusal(prompt_ids(50, seed=96), params)
     assert "does not hold this prompt" in refusal(prompt, params)
     assert "does not hold this prompt" in refusal(prompt, params | {"transfer_id": "unknown"})
-    assert "has no engine gone" in refusal(prompt, params | {"remote_engine_id": "gone"})
+    assert "no engine gone" in refusal(prompt, params | {"remote_engine_id": "gone"})
     check_no_block_is_held(example.prefill, example.decode)
 
 

@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_mtp.transfer.messages import Prompt, StepOrders
+from vllm_ascend_mtp.transfer.messages import Prompt, StepOrders, engine_at
 from vllm_ascend_mtp.transfer.rank import bootstrap_port
 
 logger = init_logger("vllm.ascend_mtp")
@@ -77,6 +77,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
             "remote_bootstrap_addr": make_zmq_path("http", get_ip(), bootstrap_port(vllm_config)),
         }
         self._promised: dict[str, Request] = {}
+        self._released: set[str] = set()
 
     @override
     def on_new_request(self, request: Request) -> None:
@@ -97,6 +98,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
         request.kv_transfer_params = {"do_remote_decode": True, "transfer_id": key, "given": given}
 
     def _release(self, transfer_id: str) -> None:
+        self._released.add(transfer_id)
         for key, request in list(self._promised.items()):
             if request.kv_transfer_params["given"] == transfer_id:
                 self._reqs_not_processed.add(key)
@@ -118,6 +120,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
         if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
             self._reqs_not_processed.add(params["transfer_id"])
             self._forget(request)
+            self._release(params["given"])  # The client gets none of the request's other prompts.
             return False, None
         self._reqs_need_send[request.request_id] = request, list(block_ids)
         return True, self._answer | {"transfer_id": params["given"]}
@@ -136,17 +139,29 @@ class PrefillRequests(MooncakeConnectorScheduler):
             for request_id, (request, tables) in self._reqs_need_send.items()
             if tables
         }
-        return StepOrders(super().build_connector_meta(scheduler_output), prompts)
+        orders = StepOrders(super().build_connector_meta(scheduler_output), prompts)
+        orders.released, self._released = self._released, set()
+        return orders
 
 
 class DecodeRequests(MooncakeConnectorScheduler):
+    def __init__(
+        self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, engine_id, kv_cache_config)
+        self._pulling: set[str] = set()
+        self._abandoned: list[Request] = []
+
     @override
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
         request.kv_transfer_params = None
         if params.get("do_remote_prefill"):
             key = _key(params["transfer_id"], request)
-            request.kv_transfer_params = params | {"transfer_id": key, "tokens_at_hand": 0}
+            # vLLM groups pulls by engine, and one request's wrong address must not fail the rest.
+            engine = engine_at(params["remote_bootstrap_addr"], params["remote_engine_id"])
+            ours = {"transfer_id": key, "remote_engine_id": engine, "tokens_at_hand": 0}
+            request.kv_transfer_params = params | ours
         super().on_new_request(request)
 
     @override
@@ -155,7 +170,25 @@ class DecodeRequests(MooncakeConnectorScheduler):
     ) -> None:
         if (params := request.kv_transfer_params) and params["do_remote_prefill"]:
             params["tokens_at_hand"] = request.num_prompt_tokens - num_external_tokens
+            if num_external_tokens:
+                self._pulling.add(request.request_id)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
+
+    @override
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._pulling -= connector_output.finished_recving or set()
+        super().update_connector_output(connector_output)
+
+    @override
+    def request_finished(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """vLLM's own would let go of one prompt, and wait out a pull that P may never answer."""
+        params = request.kv_transfer_params
+        if params and (params["do_remote_prefill"] or request.request_id in self._pulling):
+            params["do_remote_prefill"] = False
+            self._abandoned.append(request)
+        return super().request_finished(request, block_ids)
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
@@ -176,4 +209,10 @@ class DecodeRequests(MooncakeConnectorScheduler):
             )
             for request_id, (request, _) in self._reqs_need_recv.items()
         }
-        return StepOrders(super().build_connector_meta(scheduler_output), prompts)
+        orders = StepOrders(super().build_connector_meta(scheduler_output), prompts)
+        while self._abandoned:
+            request = self._abandoned.pop()
+            params = request.kv_transfer_params
+            orders.abandoned.add_new_req(request.request_id, [], params)
+            prompts.setdefault(request.request_id, Prompt(b"", 0, 0, bool(params.get("prefilled"))))
+        return orders

@@ -131,6 +131,18 @@ class Prompt:
     blocks: int = 0
     prefilled: bool = False
     """P has answered already, so a hand-over that it does not know is not worth waiting for."""
+    abandoned: bool = False
+    """D's request has failed, and wants none of its prompts. An older P lets go of this one."""
+
+
+def engine_at(address: str, engine_id: str) -> str:
+    """D's name for an engine of P."""
+    return f"{engine_id} at {address}"
+
+
+def transfer_of(key: str) -> str:
+    """A hand-over's key is its request's `transfer_id`, then its prompt's and choice's numbers."""
+    return key.rsplit("/", 2)[0]
 
 
 class StepOrders(MooncakeConnectorMetadata):
@@ -139,6 +151,10 @@ class StepOrders(MooncakeConnectorMetadata):
     def __init__(self, stock: MooncakeConnectorMetadata, prompts: dict[str, Prompt]) -> None:
         self.__dict__.update(vars(stock))
         self.prompts = prompts
+        self.released: set[str] = set()
+        """On P, the `transfer_id`s for which no more prompts will come."""
+        self.abandoned = MooncakeConnectorMetadata()
+        """On D, a pull of no blocks for each request that has ended before its cache came."""
 
 
 @dataclass

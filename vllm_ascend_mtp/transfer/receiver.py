@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from weakref import WeakValueDictionary
 
 import httpx
 import msgspec
@@ -22,6 +23,7 @@ from vllm_ascend_mtp.transfer.messages import (
     Prompt,
     Pull,
     StepOrders,
+    engine_at,
     require_known,
 )
 from vllm_ascend_mtp.transfer.rank import TransferRank
@@ -43,19 +45,26 @@ class Receiver(TransferRank):
         # Fail whole requests, which vLLM does only once every rank has stopped receiving.
         self._is_hma_required = True
         self._http = httpx.AsyncClient(
-            timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT, trust_env=False
+            timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT,
+            limits=httpx.Limits(max_connections=None),  # Or silent hosts could take them all.
+            trust_env=False,
         )
+        self._open = WeakValueDictionary[str, Wanted]()
+        self._unsent: dict[str, dict[str, Wanted]] = {}
+        """By request, the pulls that wait for the same handshake as its own."""
         self._looked_up: dict[str, float] = {}
         self._versions: dict[str, int] = {}
         self._reasons: dict[str, str] = {}
 
     @override
     def start_load_kv(self, metadata: StepOrders) -> None:
-        for pulls in metadata.reqs_to_recv.values():
-            for request_id, pull in pulls.items():
-                stock = {each.name: getattr(pull, each.name) for each in fields(pull)}
-                pulls[request_id] = Wanted(**stock, prompt=metadata.prompts[request_id])
-        super().start_load_kv(metadata)
+        for orders in metadata, metadata.abandoned:
+            for pulls in orders.reqs_to_recv.values():
+                for request_id, pull in pulls.items():
+                    stock = {each.name: getattr(pull, each.name) for each in fields(pull)}
+                    prompt = replace(metadata.prompts[request_id], abandoned=orders is not metadata)
+                    pulls[request_id] = Wanted(**stock, prompt=prompt)
+            super().start_load_kv(orders)
 
     def take_failures(self) -> Failures | None:
         reasons = {request_id: self._reasons.pop(request_id) for request_id in list(self._reasons)}
@@ -63,21 +72,39 @@ class Receiver(TransferRank):
 
     @override
     async def _start_load_kv(self, reqs_to_recv: dict[str, dict[str, Wanted]]) -> None:
+        for pulls in reqs_to_recv.values():
+            for request_id, pull in pulls.items():
+                if pull.prompt.abandoned:
+                    self._abandon(request_id)
+                else:
+                    self._open[request_id], self._unsent[request_id] = pull, pulls
         await asyncio.gather(*(self._pull(*each) for each in reqs_to_recv.items()))
 
-    async def _pull(self, engine_id: str, pulls: dict[str, Wanted]) -> None:
-        address = next(iter(pulls.values())).remote_bootstrap_addr
+    def _abandon(self, request_id: str) -> None:
+        """A pull that P has been sent ends only with P's answer, since P may be writing."""
+        if (pull := self._open.get(request_id)) is not None:
+            pull.failed = True  # So that it is not reported as a failure.
+            self._handle_failed_recv(self._unsent.get(request_id, {}), [request_id], "abandoned")
+
+    async def _pull(self, engine: str, pulls: dict[str, Wanted]) -> None:
+        if not (asked := list(pulls.values())):
+            return
+        address = asked[0].remote_bootstrap_addr
         try:
-            age = time.monotonic() - self._looked_up.get(engine_id, 0)
-            if engine_id not in self._remote_agents or age > _DIRECTORY_LIFETIME_S:
-                self._remote_agents.pop(engine_id, None)
+            age = time.monotonic() - self._looked_up.get(engine, 0)
+            if engine not in self._remote_agents or age > _DIRECTORY_LIFETIME_S:
+                self._remote_agents.pop(engine, None)
                 await self._look_up(address)
-            if engine_id not in self._remote_agents:
-                raise ValueError(f"it has no engine {engine_id}, and may have restarted")
-            self.receive_kv(engine_id, pulls)
+            if engine not in self._remote_agents:
+                raise ValueError(f"there is no engine {engine}, which may have restarted")
+            if pulls:
+                self.receive_kv(engine, pulls)
         except Exception as error:  # The address is a client's, and the request must end.
             reason = f"the handshake with the prefill server at {address} failed: {error!r}"
             self._handle_failed_recv(pulls, list(pulls), reason)
+        for pull in asked:
+            if self._unsent.get(pull.d_req_id) is pulls:
+                del self._unsent[pull.d_req_id]
 
     @override
     async def _query_bootstrap(self, remote_bootstrap_addr: str) -> None:
@@ -92,9 +119,10 @@ class Receiver(TransferRank):
         pairs = pair_ranks(directory.layout, self.layout)
         partners = [sender for sender, receiver in pairs if receiver == self.tp_rank]
         for engine_id, addresses in directory.workers.items():
-            self._remote_agents[engine_id] = {rank: {0: addresses[rank]} for rank in partners}
-            self._looked_up[engine_id] = time.monotonic()
-            self._versions[engine_id] = max(directory.version, PLAIN_VERSION)
+            engine = engine_at(address, engine_id)
+            self._remote_agents[engine] = {rank: {0: addresses[rank]} for rank in partners}
+            self._looked_up[engine] = time.monotonic()
+            self._versions[engine] = max(directory.version, PLAIN_VERSION)
 
     @override
     def _select_remote_workers(self, remote_engine_id: str) -> dict[int, list[int]]:

@@ -30,6 +30,7 @@ from vllm_ascend_mtp.transfer.messages import (
     Pull,
     StepOrders,
     require_able,
+    transfer_of,
     version_for,
 )
 from vllm_ascend_mtp.transfer.rank import (
@@ -44,7 +45,7 @@ from vllm_ascend_mtp.transfer.rank import (
 _SPANS_PER_CALL = 4096
 _BOOTSTRAP_PATIENCE_S = 300
 _NOT_HELD = (
-    "the prefill server does not hold this prompt: it was cancelled, collected already, "
+    "the prefill server does not hold this prompt: it was refused, cancelled, collected already, "
     "held for too long or lost in a restart"
 )
 
@@ -68,6 +69,9 @@ class Sender(TransferRank):
         # With an address, vLLM leaves the server to us. Its own would bind every interface.
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         extra["bootstrap_server_address"] = address
+        self._unwanted: dict[str, float] = {}
+        """Requests, and `transfer_id`s, whose prompts D gave up before they were finished."""
+        self._serving: set[asyncio.Task[None]] = set()
         super().__init__(vllm_config, engine_id, kv_cache_config)
         self._xfer_meta_decoder = msgspec.msgpack.Decoder(Pull)
         parallel = vllm_config.parallel_config
@@ -107,7 +111,7 @@ class Sender(TransferRank):
 
     def hold(self, orders: StepOrders) -> None:
         """Before a step's own work, so that a hand-over does not wait for it."""
-        if orders.reqs_to_send or orders.reqs_not_processed:
+        if orders.reqs_to_send or orders.reqs_not_processed or orders.released:
             # The scheduler hears from one rank, while another may still be writing its cache.
             written = torch.Event()
             written.record()
@@ -124,8 +128,34 @@ class Sender(TransferRank):
                 patience = self._kv_lease_duration or envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
                 held.expire_time = time.perf_counter() + patience
                 held.ready.set()
+            if self._unwanted.keys() & {request_id, transfer_of(key)}:
+                self._drop(held)
         for key in orders.reqs_not_processed:
             self._drop(self._expect(key))
+        for transfer in orders.released:
+            # A key always has more to it, so this makes pulls that come later fail at once.
+            self._expired_transfer_ids.pop(transfer, None)
+            self._expired_transfer_ids[transfer] = time.perf_counter()
+            for held in self._of_transfer(transfer):
+                if not held.p_req_id:
+                    self._drop(held)
+
+    def _abandon(self, transfer: str, prefilled: bool) -> None:
+        if not prefilled:  # Its prompts may be yet to come.
+            self._unwanted[transfer] = time.perf_counter()
+        for held in self._of_transfer(transfer):
+            if held.p_req_id and not held.local_block_ids:
+                self._unwanted[held.p_req_id] = time.perf_counter()
+            self._drop(held)
+
+    def _of_transfer(self, transfer: str) -> list[HandOver]:
+        return [held for key, held in self.reqs_need_send.items() if transfer_of(key) == transfer]
+
+    @override
+    def _expire_sends(self) -> None:
+        super()._expire_sends()
+        horizon = time.perf_counter() - envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
+        self._unwanted = {name: since for name, since in self._unwanted.items() if since > horizon}
 
     def _expect(self, key: str) -> HandOver:
         return self.reqs_need_send.setdefault(key, HandOver("", key, [], asyncio.Event()))
@@ -144,6 +174,12 @@ class Sender(TransferRank):
     async def send_kv_to_decode(
         self, identity: bytes, sock: zmq.asyncio.Socket, meta: Pull
     ) -> None:
+        """vLLM has few tasks for this, and pulls that wait for their prompts would take all."""
+        task = asyncio.create_task(self._serve(identity, sock, meta))
+        self._serving.add(task)
+        task.add_done_callback(self._serving.discard)
+
+    async def _serve(self, identity: bytes, sock: zmq.asyncio.Socket, meta: Pull) -> None:
         async def reply(status: MooncakeXferResponseStatus, **outcome: object) -> None:
             message = self._encoder.encode(MooncakeXferResponse(status, **outcome))
             await sock.send_multipart((identity, message))
@@ -161,8 +197,10 @@ class Sender(TransferRank):
         await reply(MooncakeXferResponseStatus.FINISH)
 
     async def _hand_over(self, request_id: str, pull: Pull) -> None:
-        key, tables = pull.req_blocks[request_id]
-        held = await self._wait_for(key, pull.prompts[request_id].prefilled)
+        (key, tables), prompt = pull.req_blocks[request_id], pull.prompts[request_id]
+        if prompt.abandoned:
+            return self._abandon(transfer_of(key), prompt.prefilled)
+        held = await self._wait_for(key, prompt.prefilled)
         pairs = pair_ranks(self.layout, pull.layout)
         if not held.collector:
             held.collector = request_id
@@ -185,7 +223,11 @@ class Sender(TransferRank):
                 self._drop(held)
 
     async def _wait_for(self, key: str, prefilled: bool) -> HandOver:
-        if key not in self.reqs_need_send and (prefilled or key in self._expired_transfer_ids):
+        transfer = transfer_of(key)
+        has_ended = (
+            self._expired_transfer_ids.keys() & {key, transfer} or transfer in self._unwanted
+        )
+        if key not in self.reqs_need_send and (prefilled or has_ended):
             raise ValueError(_NOT_HELD)
         held, patience = self._expect(key), envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
         try:
