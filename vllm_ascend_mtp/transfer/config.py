@@ -7,6 +7,7 @@ import math
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from vllm_ascend_mtp.compat.middleware import add_middleware
 from vllm_ascend_mtp.config.refusals import refuse
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ _EXTRA_SETTINGS = (
 
 def configure_transfer(config: VllmConfig) -> None:
     transfer = config.kv_transfer_config
-    if transfer is None or transfer.kv_connector_module_path == f"{_PACKAGE}.connector":
+    if transfer is None:
+        return
+    from vllm_ascend_mtp.transfer.failed_requests import FailedRequests
+
+    add_middleware(FailedRequests)
+    if transfer.kv_connector_module_path == f"{_PACKAGE}.connector":
         return
     _check_connector(config)
     _check_numbers(config)
