@@ -8,6 +8,7 @@ from vllm import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.demo_checkpoint import derived
+from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 
 DCP = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2"
 PP2 = "--pipeline-parallel-size", "2"
@@ -44,6 +45,9 @@ def test_an_operators_config_is_accepted(demo_model, port):
         ((), {"kv_role": "kv_both"}, "kv_both is not supported"),
         ((), {"kv_port": 70000}, "kv_port is 70000"),
         ((), {"extra": {"prefil": {}}}, "no setting 'prefil'"),
+        ((), {"extra": {"prefill_hosts": "p0"}}, "prefill_hosts is 'p0'. List names"),
+        ((), {"extra": {"prefill_hosts": ["p0:80"]}}, "prefill_hosts holds 'p0:80'"),
+        ((), {"extra": {"prefill_hosts": ["10.0.0.7/8"]}}, "has host bits set"),
         ((), {"extra": {"prefill": {"tp_size": 8}}}, "tp_size as 8, and this server has 1"),
         ((*DCP, "--cp-kv-cache-interleave-size", "1"), {}, "block size, 128, not by 1"),
         ((*DCP, "--cp-kv-cache-interleave-size", "64"), {}, "block size, 128, not by 64"),
@@ -52,6 +56,15 @@ def test_an_operators_config_is_accepted(demo_model, port):
 def test_what_cannot_work_is_refused(demo_model, flags, transfer, message):
     with pytest.raises(ValueError, match=message):
         configure(demo_model, *flags, **transfer)
+
+
+def test_d_may_reach_only_the_hosts_that_are_listed(demo_model):
+    listed = {"prefill_hosts": ["P0.cluster", "10.1.0.0/16", "fd00::7"]}
+    hosts = PrefillHosts(configure(demo_model, kv_role="kv_consumer", extra=listed))
+    for url in "http://p0.cluster:1", "http://10.1.2.3:1", "tcp://[fd00::7]:1":
+        assert hosts.fault(url) is None
+    for url in "http://10.2.0.1:1", "http://10.1.2.3@p1", "http://p0.cluster.p1", "10.1.2.3", "[":
+        assert "prefill_hosts" in hosts.fault(url)
 
 
 def test_a_missing_transfer_engine_is_named(demo_model, monkeypatch):

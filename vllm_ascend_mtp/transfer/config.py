@@ -23,6 +23,7 @@ _EXTRA_SETTINGS = (
     "num_workers",
     "mooncake_protocol",
     "device_name",
+    "prefill_hosts",
 )
 
 
@@ -31,6 +32,7 @@ def configure_transfer(config: VllmConfig) -> None:
     if transfer is None:
         return
     from vllm_ascend_mtp.transfer.failed_requests import FailedRequests
+    from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 
     add_middleware(FailedRequests)
     if transfer.kv_connector_module_path == f"{_PACKAGE}.connector":
@@ -38,6 +40,7 @@ def configure_transfer(config: VllmConfig) -> None:
     _check_connector(config)
     _check_numbers(config)
     _check_sizes(config)
+    PrefillHosts(config)
     _deal_whole_blocks(config)
     _check_mooncake()
     transfer.kv_connector = _CONNECTOR

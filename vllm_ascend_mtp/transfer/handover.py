@@ -19,6 +19,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 from vllm_ascend_mtp.transfer.messages import Prompt, StepOrders, engine_at
 from vllm_ascend_mtp.transfer.rank import bootstrap_port
 
@@ -45,7 +46,7 @@ def _digest(request: Request) -> bytes:
     return hashlib.sha256(np.array(request.prompt_token_ids, dtype=np.int64).tobytes()).digest()
 
 
-def check_params(params: object, on_prefill_server: bool) -> str | None:
+def check_params(params: object, on_prefill_server: bool, hosts: PrefillHosts) -> str | None:
     """What is wrong with a request's `kv_transfer_params`, if anything."""
     if not isinstance(params, dict):
         return "kv_transfer_params must be an object"
@@ -61,7 +62,7 @@ def check_params(params: object, on_prefill_server: bool) -> str | None:
             f"kv_transfer_params lacks {', '.join(missing)}. "
             "Pass on the kv_transfer_params of the prefill server's answer"
         )
-    return None
+    return hosts.fault(params["remote_bootstrap_addr"]) if params.get("do_remote_prefill") else None
 
 
 class PrefillRequests(MooncakeConnectorScheduler):

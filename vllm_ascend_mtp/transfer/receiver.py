@@ -15,6 +15,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import PullReqMeta
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 from vllm_ascend_mtp.transfer.mapping import pair_ranks
 from vllm_ascend_mtp.transfer.messages import (
     PLAIN_VERSION,
@@ -49,6 +50,7 @@ class Receiver(TransferRank):
             limits=httpx.Limits(max_connections=None),  # Or silent hosts could take them all.
             trust_env=False,
         )
+        self._hosts = PrefillHosts(vllm_config)
         self._open = WeakValueDictionary[str, Wanted]()
         self._unsent: dict[str, dict[str, Wanted]] = {}
         """By request, the pulls that wait for the same handshake as its own."""
@@ -119,6 +121,8 @@ class Receiver(TransferRank):
         pairs = pair_ranks(directory.layout, self.layout)
         partners = [sender for sender, receiver in pairs if receiver == self.tp_rank]
         for engine_id, addresses in directory.workers.items():
+            for fault in filter(None, map(self._hosts.fault, addresses)):
+                raise ValueError(fault)
             engine = engine_at(address, engine_id)
             self._remote_agents[engine] = {rank: {0: addresses[rank]} for rank in partners}
             self._looked_up[engine] = time.monotonic()

@@ -13,6 +13,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_ascend_mtp.transfer.handover import check_params
+from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 
 _ONE_TOKEN = (
     "A prefill server with pipeline and data parallelism gives a structured output only its first "
@@ -31,13 +32,14 @@ class TransferScheduler(Scheduler):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self._on_prefill_server = vllm_config.kv_transfer_config.is_kv_producer
+        self._hosts = PrefillHosts(vllm_config)
         # A step may wait several turns for its grammar, and DP would run an idle one meanwhile.
         self._refuses_grammars = self.use_pp and self.parallel_config.data_parallel_size > 1
 
     @override
     def add_request(self, request: Request) -> None:
         params = request.kv_transfer_params
-        if params and (fault := check_params(params, self._on_prefill_server)):
+        if params and (fault := check_params(params, self._on_prefill_server, self._hosts)):
             request.kv_transfer_params = None
             self._fail(request.request_id, RequestError("validation_error", f"{fault}."))
         elif self._refuses_grammars and request.use_structured_output and request.max_tokens > 1:
