@@ -1,9 +1,11 @@
 """Servers that go away or do not match. Each request ends, no text is wrong and no block leaks."""
 
 import os
+import random
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -11,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.attention.test_int8_caches import KEYS
 from tests.demo_checkpoint import derived
 from tests.harness.server import mtp
+from tests.transfer.mix import Mix
 from tests.transfer.pair import (
     RECOMPUTE,
     STALLED,
@@ -25,16 +28,31 @@ from tests.transfer.pair import (
     prefill,
     together,
 )
+from tests.transfer.vllm_router import VllmRouter
 from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = pytest.mark.ranks
 
 
+LEASE = {"kv_lease_duration": 8}
+
+
 @pytest.fixture(scope="module")
 def failing(demo_model):
     """A D that fails a request whose pull fails, as is the default."""
-    with Side(demo_model, "consumer", *mtp(3)) as running:
+    with Side(demo_model, "consumer", *mtp(3), extra={"prefill_hosts": ["127.0.0.1"]}) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def fleet(demo_model):
+    """Two P and another D. The tests that come first leave them alive for those that kill them."""
+    with together(
+        Side(demo_model, "producer", *mtp(1), engine_id="0", extra=LEASE),
+        Side(demo_model, "producer", *mtp(1), engine_id="1"),
+        Side(demo_model, "consumer", *mtp(3), extra=LEASE, kv_load_failure_policy="recompute"),
+    ) as servers:
+        yield servers
 
 
 def kill(server):
@@ -42,18 +60,58 @@ def kill(server):
     server.process.wait()
 
 
-def test_p_or_d_may_die_and_p_may_come_back(demo_model, failing, judge):
-    lease = {"kv_lease_duration": 8}
+def test_vllm_router_serves_from_two_p_and_two_d(fleet, failing, judge):
+    prefills, decodes = fleet[:2], (fleet[2], failing)
+    jobs = [(prompt_ids(40 + 45 * each, seed=520 + each), 30) for each in range(8)]
+    with VllmRouter(prefills, decodes) as router:
+        assert judge.verdict(router.generate_all(jobs)).within_margin >= 0.995
+        assert ask(router, jobs[0][0], min_tokens=99).status_code >= 400
+        assert ask(router, jobs[1][0], temperature=-1).status_code >= 400
+        check_no_block_is_held(*prefills, *decodes)
+    assert all(server.metric("mooncake_bytes_transferred_sum") for server in prefills)
+    assert not any(server.metric("mooncake_num_kv_expired_reqs_total") for server in prefills)
+    assert all(server.metric("external_prefix_cache_hits_total") for server in decodes)
+    assert RECOMPUTE not in decodes[0].log + decodes[1].log
 
+
+def test_pulls_that_wait_for_p_delay_no_other_and_end_with_their_clients(fleet, failing):
+    mix, failures = Mix(fleet[1], failing), failing.metric("mooncake_num_failed_recvs_total")
+    with ExitStack() as clients:
+        for each in range(24):  # In a step each, and more than vLLM has tasks for.
+            held = failing.metric("kv_cache_usage_perc")
+            clients.enter_context(mix.stream(prompt_ids(20, seed=540 + each), mix.for_d()))
+            eventually(lambda held=held: failing.metric("kv_cache_usage_perc") > held)
+        mix.in_turn(random.Random(0))
+    check_no_block_is_held(fleet[1], failing)
+    assert failing.metric("mooncake_num_failed_recvs_total") == failures
+
+
+def test_a_mix_of_faults_and_a_restart_fail_no_good_request(demo_model, fleet, failing, judge):
+    def run(mix, seed):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda job: job[0](job[1]), mix.jobs(seed, rounds=2)))
+        check_no_block_is_held(mix.prefill, failing)
+
+    mix = Mix(fleet[1], failing)
+    run(mix, seed=1)
+    with ThreadPoolExecutor(8) as pool:
+        cut_short = [pool.submit(*job) for job in mix.jobs(seed=2, rounds=1)]
+        cut_short[5].result()
+        kill(mix.prefill)
+    check_no_block_is_held(failing)
+    with Side(demo_model, "producer", *mtp(1), engine_id="1", kv_port=fleet[1].kv_port) as again:
+        mix.prefill = again
+        run(mix, seed=3)
+    assert judge.verdict(mix.samples).within_margin >= 0.995
+
+
+def test_p_or_d_may_die_and_p_may_come_back(demo_model, fleet, failing, judge):
     def start_p(**transfer):
-        return Side(demo_model, "producer", *mtp(1), engine_id="0", extra=lease, **transfer)
+        return Side(demo_model, "producer", *mtp(1), engine_id="0", extra=LEASE, **transfer)
 
-    first = start_p()
-    recomputing = Side(
-        demo_model, "consumer", *mtp(3), extra=lease, kv_load_failure_policy="recompute"
-    )
+    first, _, recomputing = fleet
     prompts = [prompt_ids(300, seed=500 + each) for each in range(8)]
-    with together(first, recomputing), ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool:
         # D never collects.
         params = prefill(first, prompts[0])
         eventually(lambda: first.metric("mooncake_num_kv_expired_reqs_total") == 1)
