@@ -73,7 +73,11 @@ class PlacedExperts(RoutedExperts):
             layers, number = moe_layers(config), extract_layer_index(self.layer_name)
             layer = layers.index(number) if number in layers else None
             self.slots = Slots(config, layer, self.w2_weight.device)
-            self._loaded = self.slots.held.reshape(moe.ep_size, -1)[moe.ep_rank].tolist()
+            self.load_as(self.slots.held)
+
+    def load_as(self, held: np.ndarray) -> None:
+        """The experts that loading puts in all ranks' slots."""
+        self._loaded = held.reshape(self.moe_config.ep_size, -1)[self.moe_config.ep_rank].tolist()
 
     @override
     def _map_global_expert_id_to_local_expert_id(self, expert_id: int) -> int:
