@@ -108,8 +108,7 @@ class AscendWorker(Worker):
             available -= self._graph_pool_bytes()
             if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
                 available = round_for_cached_graphs(available)
-        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
-        return min(available, most_cache_bytes(specs))
+        return self._within_attentions_reach(available)
 
     @torch.inference_mode()
     @override
@@ -152,6 +151,20 @@ class AscendWorker(Worker):
 
     def _bind_to_cpus(self) -> str:
         return bind_worker(self.vllm_config, self.device.index)
+
+    def _within_attentions_reach(self, available: int) -> int:
+        """A model of few layers has memory for more entries than the operators can address."""
+        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
+        most = most_cache_bytes(specs)
+        blocks = most // sum(spec.page_size_bytes for spec in specs)
+        if (asked := self.cache_config.num_gpu_blocks_override) and asked > blocks:
+            refuse(
+                f"attention can address {blocks} cache blocks of this model, not {asked}",
+                f"Lower --num-gpu-blocks-override to {blocks}, or remove it",
+            )
+        if available > most and not asked:
+            logger.info("The cache is capped at %d blocks, all that attention can address.", blocks)
+        return min(available, most)
 
     def _check_kernels(self) -> None:
         check_kernels(self.vllm_config, self.device)
