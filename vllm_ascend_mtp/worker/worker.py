@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -37,6 +38,7 @@ from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.binding import bind_worker
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
+from vllm_ascend_mtp.worker.reload.reloader import Reloader, check_reloadable
 from vllm_ascend_mtp.worker.runner import AscendRunner
 from vllm_ascend_mtp.worker.stage import LeftToTheStep, StageRunner
 from vllm_ascend_mtp.worker.summary import log_summary
@@ -97,6 +99,36 @@ class AscendWorker(Worker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         context = self.model_runner.pipeline.context
         connect_mlps(filter(None, (context.model, context.draft_model)))
+        self._reloader = Reloader(self.model_runner)
+
+    @override
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if weights_iterator is not None or not is_checkpoint_format:
+            given = "is_checkpoint_format=False" if weights_iterator is None else "weights_iterator"
+            refuse(
+                f"reload_weights reads only whole checkpoints, and takes no {given}",
+                "Save the weights in a folder, and name it as weights_path",
+            )
+        self._reloader.reload(weights_path)
+
+    @override
+    def reset_weights(self) -> None:
+        check_reloadable(self.vllm_config)  # Nothing else would bring them back.
+        super().reset_weights()
+
+    @override
+    def update_config(self, overrides: dict[str, Any]) -> None:
+        if others := sorted(set(overrides) - {"load_config"}):
+            refuse(
+                f"update_config cannot change {', '.join(others)}, on which the graphs depend",
+                "Restart the server, or give reload_weights a weights_path",
+            )
+        super().update_config(overrides)
 
     @torch.inference_mode()
     @override
@@ -135,6 +167,19 @@ class AscendWorker(Worker):
     @override
     def execute_dummy_batch(self) -> None:
         self.model_runner.run_idle_step()
+
+    @torch.inference_mode()
+    @override
+    def probe_forward(self) -> str | None:
+        """The smallest graphs. vLLM's own probe would be the memory profile's largest prefill."""
+        pipeline = self.model_runner.pipeline
+        try:
+            pipeline.run_padding(pipeline.sizes[0])
+            torch_npu.npu.synchronize()
+        except Exception as error:
+            logger.exception("The health probe failed.")
+            return repr(error)
+        return None
 
     @property
     def _uses_graphs(self) -> bool:

@@ -1,0 +1,1 @@
+"""New weights for a running model, written where its graphs already read."""
