@@ -21,6 +21,7 @@ FAMILIES = (
     PARSER,
 )
 DENSE_MLA = "deepseek-v3", "deepseek-v3-wide", "glm-4-lite"
+MARKUPS = "deepseek-v3", "deepseek-v3.1", "deepseek-v3.2", "glm"
 QUANTIZED_TYPES = "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"
 
 
@@ -34,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DEMO",
         type=Path,
         help="a deepseek-v3 demo to compute the model from, in place of training one",
+    )
+    parser.add_argument(
+        "--chat", choices=MARKUPS, help="make it think and call a tool, in this model's markup"
     )
     parser.add_argument(
         "--quantize",
@@ -50,8 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.family == PARSER and (arguments.base or arguments.quantize):
-        raise CommandError(f"{PARSER} is trained by itself, and takes no --base or --quantize.")
+    if arguments.family == PARSER and (arguments.base or arguments.quantize or arguments.chat):
+        raise CommandError(
+            f"{PARSER} is trained by itself, and takes no --base or --quantize, nor --chat."
+        )
     if arguments.cache_scales and not (arguments.quantize and arguments.family in DENSE_MLA):
         raise CommandError(f"--cache-scales needs --quantize, and one of {', '.join(DENSE_MLA)}.")
     # On a busy machine, threads that spin while they wait make training many times slower.
@@ -60,12 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.family == PARSER:
             _write_parser(staging)
         elif arguments.quantize is None:
-            _write_storyteller(arguments.family, arguments.base, staging)
+            _write_storyteller(arguments, staging)
         else:
             from vllm_ascend_mtp.reference.quantize import quantize
 
             with tempfile.TemporaryDirectory(dir=staging.parent) as in_bf16:
-                _write_storyteller(arguments.family, arguments.base, Path(in_bf16))
+                _write_storyteller(arguments, Path(in_bf16))
                 quantize(
                     Path(in_bf16), staging, arguments.quantize, cache_scales=arguments.cache_scales
                 )
@@ -80,13 +86,14 @@ def _write_parser(directory: Path) -> None:
     write_checkpoint(train(), directory)
 
 
-def _write_storyteller(family: str, base: Path | None, directory: Path) -> None:
+def _write_storyteller(arguments: argparse.Namespace, directory: Path) -> None:
+    from vllm_ascend_mtp.tools.demo.chat import add_chat
     from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint, write_checkpoint
     from vllm_ascend_mtp.tools.demo.families import convert
     from vllm_ascend_mtp.tools.demo.model import CONFIG
     from vllm_ascend_mtp.tools.demo.training import train
 
-    if base is None:
+    if (base := arguments.base) is None:
         write_checkpoint(train(), directory)
     try:
         model = Checkpoint.read(base or directory)
@@ -94,7 +101,9 @@ def _write_storyteller(family: str, base: Path | None, directory: Path) -> None:
         raise CommandError(f"--base {base} cannot be read as a demo model: {error}") from error
     if model.config != CONFIG:
         raise CommandError(f"--base {base} is not the demo model of the deepseek-v3 family.")
-    convert(model, family)
+    convert(model, arguments.family)
+    if arguments.chat:
+        add_chat(model, arguments.chat)
     model.write(directory)
 
 

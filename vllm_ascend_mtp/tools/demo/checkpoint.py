@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from vllm_ascend_mtp.reference import vocabulary
 from vllm_ascend_mtp.reference.layers import Config
@@ -23,6 +23,8 @@ class Checkpoint:
 
     config: dict[str, Any]
     tensors: dict[str, Tensor]
+    tokenizer: PreTrainedTokenizerFast | None = None
+    """In place of the plain one."""
 
     @classmethod
     def read(cls, directory: Path) -> Self:
@@ -42,8 +44,8 @@ class Checkpoint:
         generation = {"bos_token_id": vocabulary.BOS, "eos_token_id": vocabulary.EOS}
         for name, content in (("config.json", self.config), ("generation_config.json", generation)):
             (directory / name).write_text(json.dumps(content, indent=2) + "\n")
-        tokenizer = vocabulary.build_tokenizer(self.config["max_position_embeddings"])
-        tokenizer.save_pretrained(directory)
+        longest = self.config["max_position_embeddings"]
+        (self.tokenizer or vocabulary.build_tokenizer(longest)).save_pretrained(directory)
 
     def parsed_config(self) -> Config:
         return AutoConfig.for_model(**json.loads(json.dumps(self.config)))
