@@ -1,0 +1,30 @@
+"""Flags that vLLM would refuse first: without their names, or by asking for yet another flag."""
+
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_ascend_mtp.config.refusals import refuse
+
+FEATURES = {
+    "--enable-sleep-mode": "sleep mode",
+    "--checkpoint-prepare-on-startup": "a checkpoint of the process",
+    "--enable-cumem-allocator": "CUDA's allocator",
+    "--enable-extensible-kv-cache": "a cache that grows",
+    "--enable-elastic-ep": "elastic expert parallelism",
+    "--enable-fault-tolerance": "fault tolerance",
+    "--enable-return-routed-experts": "returning the routed experts",
+}
+
+
+def refuse_flags_by_name() -> None:
+    stock = EngineArgs.create_engine_config
+
+    def create(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        for flag, feature in FEATURES.items():
+            if getattr(arguments, flag.removeprefix("--").replace("-", "_")):
+                refuse(f"{feature} is not supported", f"Remove {flag}")
+        return stock(arguments, *args, **kwargs)
+
+    if stock.__module__ != __name__:
+        EngineArgs.create_engine_config = create
