@@ -35,9 +35,11 @@ def extended(chosen: type, config: VllmConfig) -> type:
     if has_pool(config):
         additions.append(PoolScheduler)
     if hands_over(config):
+        from vllm_ascend_mtp.transfer.hand_back import HandBackScheduler
         from vllm_ascend_mtp.transfer.scheduler import TransferScheduler
 
-        additions.append(TransferScheduler)
+        is_prefill_server = config.kv_transfer_config.is_kv_producer
+        additions.append(TransferScheduler if is_prefill_server else HandBackScheduler)
     return type(chosen.__name__, (*additions, chosen), {})
 
 

@@ -80,5 +80,5 @@ def test_a_prefill_and_a_decode_server():
         run_trial(front, judge_of(*MODEL), 1, mixed_jobs(1, ordinary=0)).check()
         check_decoding_stays_in_graphs(decode, ranks=2)
         assert RECOMPUTE not in decode.log
-        assert decode.log.count("Ignoring recompute_scheduler_enable") == 1
+        assert "Ignoring recompute_scheduler_enable" not in decode.log
         assert "Ignoring finegrained_tp_config" not in decode.log

@@ -112,6 +112,8 @@ class Settings:
     enable_cpu_binding: bool = platform.machine() == "aarch64"
     mc2_comm_alg: Algorithm = ""
     """How A2 dispatches tokens. Without it, HCCL's variables decide."""
+    recompute_scheduler_enable: bool = False
+    """A decode server hands a preempted request back to its router."""
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
     enable_dsa_cp: bool = True

@@ -70,6 +70,11 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "enable_cpu_binding": honoured(
             "Gives each worker CPUs of its own. On by default on ARM", kind=_SWITCH
         ),
+        "recompute_scheduler_enable": honoured(
+            "A decode server hands a preempted request back to its router, to be prefilled again. "
+            "Any other server computes prompts itself, and needs nothing",
+            kind=_SWITCH,
+        ),
         "enable_dsa_cp": honoured(
             "Splits a sparse model's long prompts by tokens across TP. On by default. "
             "Without TP or an indexer it is ignored, and the log says so",
@@ -180,10 +185,6 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "multistream_dsv4_dsa_overlap",
             "multistream_engram_overlap",
             "shared_engram",
-        ),
-        "recompute_scheduler_enable": ignored(
-            "A decode server recomputes a preempted request itself, and logs that it does",
-            "Every DP rank runs eagerly until that is done",
         ),
         "combine_quant_mode": _lacking("quantized combine"),
         **_each(
@@ -346,6 +347,7 @@ _ONCE_IGNORED = {
         "enable_dsa_cp",
         "enable_flashcomm1",
         "enable_shared_expert_dp",
+        "recompute_scheduler_enable",
     ),
     Place.CHUNKS: ("min_chunk",),
     Place.POOL: ("consumer_is_to_load", "consumer_is_to_put"),

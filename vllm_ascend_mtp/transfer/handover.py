@@ -42,8 +42,12 @@ def _key(transfer_id: str, request: Request) -> str:
     return f"{transfer_id}/{parts['prompt'] or 0}/{parts['choice'] or 0}"
 
 
-def _digest(request: Request) -> bytes:
-    return hashlib.sha256(np.array(request.prompt_token_ids, dtype=np.int64).tobytes()).digest()
+def is_one_of_several_choices(request: Request) -> bool:
+    return bool(_parts(request)["choice"])
+
+
+def _digest(tokens: list[int]) -> bytes:
+    return hashlib.sha256(np.array(tokens, dtype=np.int64).tobytes()).digest()
 
 
 def check_params(params: object, on_prefill_server: bool, hosts: PrefillHosts) -> str | None:
@@ -136,7 +140,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepOrders:
         prompts = {
-            request_id: Prompt(_digest(request))
+            request_id: Prompt(_digest(request.prompt_token_ids))
             for request_id, (request, tables) in self._reqs_need_send.items()
             if tables
         }
@@ -166,11 +170,21 @@ class DecodeRequests(MooncakeConnectorScheduler):
         super().on_new_request(request)
 
     @override
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        """P has also computed the output of a request that was handed back."""
+        if (params := request.kv_transfer_params) and params["do_remote_prefill"]:
+            missing = request.num_tokens - num_computed_tokens
+            return missing, missing > 0
+        return 0, False
+
+    @override
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if (params := request.kv_transfer_params) and params["do_remote_prefill"]:
-            params["tokens_at_hand"] = request.num_prompt_tokens - num_external_tokens
+            params["tokens_at_hand"] = request.num_tokens - num_external_tokens
             if num_external_tokens:
                 self._pulling.add(request.request_id)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
@@ -203,9 +217,9 @@ class DecodeRequests(MooncakeConnectorScheduler):
                 )
         prompts = {
             request_id: Prompt(
-                _digest(request),
+                _digest(request.all_token_ids[:]),
                 request.kv_transfer_params["tokens_at_hand"] // self.block_size,
-                cdiv(request.num_prompt_tokens, self.block_size),
+                cdiv(request.num_tokens, self.block_size),
                 bool(request.kv_transfer_params.get("prefilled")),
             )
             for request_id, (request, _) in self._reqs_need_recv.items()
