@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from benchmarks.models import DEEPSEEK_V3, DEEPSEEK_V32, GLM_5
 
@@ -137,7 +137,7 @@ WITHOUT_PCP = Case("R1", DEEPSEEK_V3, 1, 16, 1, 131072, 1, chunk=16384, flashcom
 WITH_PCP = replace(WITHOUT_PCP, pcp=4)
 _LONGER_ROPE = DEEPSEEK_V3 | {
     "max_position_embeddings": 409600,
-    "rope_scaling": DEEPSEEK_V3["rope_scaling"] | {"factor": 100},
+    "rope_scaling": cast(dict, DEEPSEEK_V3["rope_scaling"]) | {"factor": 100},
 }
 GROWING = [
     Case("R1", _LONGER_ROPE, 4, 16, 1, tokens, 1, chunk=4000) for tokens in (4000, 40000, 400000)

@@ -156,7 +156,6 @@ def test_in_mid_prompt_the_drafter_only_fills_its_cache_and_nothing_is_sampled(s
     server.rpc("watch_eager_passes")
     server.generate(prompt_ids(2 * CHUNK, seed=72), 1)
     first, last = server.rpc("watched_eager_passes")[0]
-    print(first, last)
     # The target has two layers, of which one has experts.
     for name, count in {
         "npu_kv_rmsnorm_rope_cache_v2": 2 + 1,

@@ -101,7 +101,8 @@ class SparseAttention:
             queries, latent = project()
             return queries, projections.queries(latent, angles)
 
-        weights, (queries, asked) = side_by_side(remember, ask)
+        weights, projected = side_by_side(remember, ask)
+        queries, asked = projected
         best = self._select(IndexQueries(asked, weights), positions, metadata)
         if self.outlives_its_pass and metadata.owners is None:
             # A later pass could see what this one's causal mode hides.

@@ -62,16 +62,18 @@ class SparsePlanner:
             prefill.split = TokenSplit(upload(deal.tokens), upload(deal.places))
             starts = starts.repeat(pieces) + deal.offsets[get_tp_group().rank_in_group]
             counts, table = deal.counts, table.repeat(pieces, axis=0)
-        for rows, blocks in groups or [(slice(0, len(spans.starts)), None)]:
+        in_place = [(slice(0, len(spans.starts)), None)]
+        for rows, blocks in groups or in_place:
             run = slice(pieces * rows.start, pieces * rows.stop)
             ends, pages = np.cumsum(counts[run]), table[run]
             if blocks is not None:
                 pages = sparse_context.table_of_copy(pages, blocks, self._block_size, self._shard)
-            paging = map(upload, (pages, ends, starts[run] + counts[run]))
             prefill.runs.append(
                 SparseMetadata(
                     int(ends[-1]),
-                    *paging,
+                    upload(pages),
+                    upload(ends),
+                    upload(starts[run] + counts[run]),
                     owners=upload(np.arange(len(ends)).repeat(counts)) if reads_shards else None,
                     gathered=None if blocks is None else upload(blocks),
                 )

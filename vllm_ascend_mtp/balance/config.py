@@ -118,7 +118,7 @@ def _checked(given: Any) -> dict[str, Any]:
         if key not in known:
             raise ValueError(f"{_WHERE}: unknown setting {key!r}. {remedy_for(key, known)}")
         if value is not None:
-            name = _OLDER_NAMES.get(key, key)
+            name = _OLDER_NAMES.get(key) or key
             value = _checked_value(name, value, f'{_WHERE}: "{key}" is {value!r}')
             if checked.setdefault(name, value) != value:
                 refuse(f'{_WHERE} gives "{name}" two values, one by its older name', "Remove one")

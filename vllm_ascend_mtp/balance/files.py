@@ -191,7 +191,7 @@ def _check_version(content: Any) -> None:
         raise ValueError(f"it has version {version}, and this plugin reads version {_VERSION}")
 
 
-def _field(content: Any, key: str, kind: type, where: str = "") -> Any:
+def _field(content: Any, key: str, kind: Any, where: str = "") -> Any:
     value: Any = content.get(key) if isinstance(content, dict) else None
     if type(value) is not kind or (value < 0 if kind is int else not value):
         wanted = "a whole number" if kind is int else "a list with entries"

@@ -33,7 +33,7 @@ def rounds_between(old: np.ndarray, new: np.ndarray, ranks: int) -> list[Round]:
     for slot, expert in enumerate(old.tolist()):
         holders[expert].append(Place(*divmod(slot, each)))
     changed = np.flatnonzero(old != new).tolist()
-    wanted = {Place(*divmod(slot, each), is_new=True): int(new[slot]) for slot in changed}
+    wanted = {Place(slot // each, slot % each, is_new=True): int(new[slot]) for slot in changed}
     rounds = []
     while wanted:
         sends, receivers = dict[int, tuple[Place, Place]](), set()

@@ -33,7 +33,8 @@ class Tally:
         self._weight = torch.zeros(1, dtype=torch.int32, device=device)
         self._is_on = False
         is_split = splits_tokens_for_experts(config)
-        self._share, self._shares = (ranks.rank_in_group, ranks.world_size) if is_split else (0, 1)
+        self._share: int = ranks.rank_in_group if is_split else 0
+        self._shares: int = ranks.world_size if is_split else 1
         self._has_own_tokens = is_split or ranks.rank_in_group == 0
 
     def switch(self, on: bool) -> None:

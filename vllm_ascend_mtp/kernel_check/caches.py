@@ -164,9 +164,9 @@ def _ranks(
     everywhere = AttentionPlan(put(torch.arange(2 * blocks * size))).places(size)
     layer.remember(put(keys.view(-1, 1, width)), everywhere)
     table, lengths = torch.arange(2 * blocks).flip(0).view(2, -1), torch.tensor([blocks * size, 16])
-    plan = (put(part.int()) for part in (table, torch.tensor([half, TOKENS]), lengths))
+    pages, ends = put(table.int()), put(torch.tensor([half, TOKENS]).int())
     queries = IndexQueries(put(query), put(weights).to(layer.weights_dtype or bench.dtype))
-    found = layer.best(queries, *plan).cpu().long().view(2, half, -1)
+    found = layer.best(queries, pages, ends, put(lengths.int())).cpu().long().view(2, half, -1)
 
     scores = query.unflatten(0, (2, half)) @ keys[table].view(2, 1, -1, width).mT
     scores = (weights.view(2, half, -1, 1) * scores.relu()).sum(2)

@@ -152,6 +152,7 @@ class AllToAll:
         ]
         yield
         for work in pending:
+            assert work is not None
             work.wait()
         return arrivals
 
@@ -161,8 +162,9 @@ def _run_arrivals(experts: Experts, parcel: list[Tensor], counts: np.ndarray) ->
     ranks, local = counts.shape
     owners = np.tile(np.arange(local, dtype=np.int32), ranks).repeat(counts.ravel())
     ids = async_tensor_h2d(owners[:, None], device=parcel[0].device)
+    int8 = experts.up.takes_int8
     rows, places, totals, scales = sort_by_expert(
-        parcel[0], ids, local, [0, local], experts.up.takes_int8, *parcel[1:]
+        parcel[0], ids, local, [0, local], int8, parcel[1] if int8 else None
     )
     parcel.clear()
     rows = experts(rows, scales, totals, full=True)

@@ -53,26 +53,23 @@ class Gather:
         """Every rank routes all tokens."""
         return self._scattered(run_experts(*map(self._gathered, inputs)))
 
-    def run_routed(self, experts: Experts, *routed: Tensor, **options: bool) -> Tensor:
+    def run_routed(
+        self, experts: Experts, *routed: Tensor, counted: bool = False, fullest: bool = False
+    ) -> Tensor:
         """On this rank's weights, ids and tokens."""
         # Not evenly: the longest step, which the memory profile runs, must have the longest run.
         runs = zip(*(part.split(self.run_tokens) for part in routed), strict=True)
-        results = [self._run_once(experts, *parts, **options) for parts in runs]
+        results = [self._run_once(experts, parts, counted, fullest) for parts in runs]
         return torch.cat(results) if len(results) > 1 else results[0]
 
     def _run_once(
-        self,
-        experts: Experts,
-        weights: Tensor,
-        ids: Tensor,
-        tokens: Tensor,
-        counted: bool = False,
-        fullest: bool = False,
+        self, experts: Experts, own: tuple[Tensor, ...], counted: bool, fullest: bool
     ) -> Tensor:
         """If `counted`, the host learns while the tokens travel how many rows need room here.
 
         `fullest` then takes the most memory that any routing can.
         """
+        weights, ids, tokens = own
         ids = self._gathered(ids)
         count = self.start_count(ids) if counted else None
         quantizes = self.is_lean and experts.up.takes_int8
@@ -89,16 +86,13 @@ class Gather:
             part.copy_(self.run_local(experts, *inputs))
         return self._scattered(out)
 
-    def run_local(
-        self,
-        experts: Experts,
-        weights: Tensor,
-        ids: Tensor,
-        tokens: Tensor,
-        scales: Tensor | None = None,
-        rows: int | None = None,
-    ) -> Tensor:
-        """This rank's experts' part of each token's result."""
+    def run_local(self, experts: Experts, *routed: Tensor, rows: int | None = None) -> Tensor:
+        """This rank's experts' part of each token's result.
+
+        `routed` is weights, ids and tokens, and then the scales of int8 tokens.
+        """
+        weights, ids, tokens = routed[:3]
+        scales = routed[3] if len(routed) > 3 else None
         by_expert, row_of_choice, counts, scales = sort_by_expert(
             tokens, ids, self.experts, self.local, experts.up.takes_int8, scales, rows
         )

@@ -72,7 +72,7 @@ class Forward(NamedTuple):
         positions, context = self.within_rope(positions).flatten(), self.context(plan, across_dp)
         with override_forward_context(context):
             states = model(input_ids=input_ids.flatten(), positions=positions, **inputs)
-        self.count(context, positions)
+        self.add_load(context, positions)
         return states
 
     def in_halves(
@@ -92,10 +92,10 @@ class Forward(NamedTuple):
         ]
         states = run_halves(model.model, halves)
         for half in halves:
-            self.count(half.context, half.positions)
+            self.add_load(half.context, half.positions)
         return states
 
-    def count(self, context: ForwardContext, positions: torch.Tensor) -> None:
+    def add_load(self, context: ForwardContext, positions: torch.Tensor) -> None:
         """Add a finished pass to the experts' load."""
         if self.tally is None:
             return

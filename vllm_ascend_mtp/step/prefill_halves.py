@@ -131,7 +131,7 @@ def run_in_halves(
         halves.append(_Half(forward.context(plan, across), own_ids, own_positions))
     hidden = torch.cat(_take_turns(context.model.model, *halves))
     for half in halves:
-        forward.count(half.context, half.positions)
+        forward.add_load(half.context, half.positions)
     places = _places(whole, packed, (copied, copied + cut + in_rows))
     sources = np.concatenate([copied + cut + np.arange(in_rows), places])
     return hidden.index_select(0, async_tensor_h2d(sources, device=context.device))

@@ -79,8 +79,9 @@ class Twin:
             model = loader.create_model(vllm_config=config, model_config=self._config)
         placed = {n: each for n, each in model.named_modules() if isinstance(each, PlacedExperts)}
         for name, experts in placed.items():
-            if (slots := self._live.get_submodule(name).slots) is not None:
-                experts.load_as(slots.held)
+            live = self._live.get_submodule(name)
+            if isinstance(live, PlacedExperts) and live.slots is not None:
+                experts.load_as(live.slots.held)
         with self._writes:
             loader.load_weights(model, self._config)
             for experts in placed.values():

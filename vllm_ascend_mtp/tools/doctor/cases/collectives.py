@@ -109,7 +109,9 @@ def _expect_both_streams(**inputs: Tensor) -> Outputs:
 
 def _send(part: Tensor, sent: list[int], received: list[int]) -> Tensor:
     arrival = part.new_empty(sum(received), *part.shape[1:])
-    dist.all_to_all_single(arrival, part, received, sent, async_op=True).wait()
+    work = dist.all_to_all_single(arrival, part, received, sent, async_op=True)
+    assert work is not None
+    work.wait()
     return arrival
 
 
