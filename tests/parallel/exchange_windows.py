@@ -9,7 +9,7 @@ from vllm_ascend_mtp.moe import all_to_all, exchange, gather
 # Graphs quantize before they gather. Of the passes beyond them, the shortest gather too.
 exchange.Dispatch.most_gathered = lambda dispatch: 1.8 * dispatch.graph_tokens
 gather.SMALL_MESSAGE, gather.SMALL_WORKSPACE, gather.ROOM_FOR_SKEW = 1 << 13, 0, 0.02
-all_to_all.ROUND_TOKENS, all_to_all.ROOM_FOR_SKEW = 40, 1
+all_to_all.ROUND_TOKENS, all_to_all.ROOM_FOR_SKEW = 40, 0.7
 
 seen = Counter()
 _read_counts, _start_count = all_to_all.AllToAll.read_counts, gather.Gather.start_count

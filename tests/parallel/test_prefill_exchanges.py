@@ -1,5 +1,7 @@
 """The exchanges for which the host counts rows, through the engine and under the judge."""
 
+import re
+
 import pytest
 
 from tests.demo_checkpoint import derived
@@ -23,14 +25,15 @@ def test_gather_and_all_to_all_in_one_server(recipe, layout):
     # With this buffer nothing is dispatched. On a late device a missing wait gives wrong rows.
     env, judge = {"HCCL_BUFFSIZE": "1", LATE: "1"}, judge_of(*model)
     with serve(derived(*model), 3, *DP2, *layout, *EP, *WINDOWS, env=env) as server:
-        assert "lean_gather, all_to_all. Not in use" in server.log
+        in_use = re.search(r"Fused forms in use: (.*?)\.", server.log)[1]
+        assert {"lean_gather", "all_to_all"} <= set(in_use.split(", ")), in_use
         server.ask_every_rank("exchanges")
         check(server, judge, 3, ranks=4, counts_rows=True)
 
         # The second DP rank is idle. The first prompts have fewer tokens than there are ranks.
         jobs = [(prompt_ids(length, seed=length), 12) for length in (1, 3, 65)]
+        jobs.append((prompt_ids(5, seed=0)[-1:] * 250, 1))  # Its tokens all choose alike.
         lone = server.generate_all(jobs, clients=1, headers=ON_FIRST_RANK)
         assert judge.verdict(lone).within_margin == 1
         run_trial(server, judge, 3, mixed_jobs(3, ordinary=0), headers=ON_FIRST_RANK).check()
-        print(seen := server.ask_every_rank("exchanges"))
-        assert set().union(*seen) == CASES
+        assert set().union(*server.ask_every_rank("exchanges")) == CASES
