@@ -139,7 +139,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
         ),
         "enable_npugraph_ex": built_in("The layers call fused operators, with no compiler pass"),
         "enable_prefill_mc2": built_in(
-            "Any step's tokens are dispatched if they fit the operator and HCCL_BUFFSIZE"
+            "Outside a pipeline, a step is dispatched if it fits the operator and HCCL_BUFFSIZE"
         ),
         "fuse_muls_add": built_in("The router's weights carry the scale, so nothing is multiplied"),
         "fuse_norm_quant": built_in("In MLA models a norm gives int8 to the layer that takes it"),

@@ -108,7 +108,9 @@ class AscendMoERunner(MoERunner):
         dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
         # Ranks that shared a token would each get its whole result, which vLLM would then add up.
         if dispatch and gather.ranks == dispatch.ranks:
-            if Form.DISPATCH not in withdrawn:
+            # A stage's passes are long, so the dispatch buffer's memory is worth more as cache.
+            is_stage = config.parallel_config.pipeline_parallel_size > 1
+            if Form.DISPATCH not in withdrawn and not is_stage:
                 self._prepare_dispatch(dispatch)
             by_wish = {"auto": dispatch.most_gathered(), "gather": math.inf, "all_to_all": 0}
             most = max(in_graphs, self._most_dispatched, by_wish[wish])
