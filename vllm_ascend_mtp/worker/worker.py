@@ -17,6 +17,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.math_utils import cdiv
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -137,9 +138,7 @@ class AscendWorker(Worker):
         get_dcp_group().all_gather(torch.zeros(1, device=self.device), 0)
         available = super().determine_available_memory()
         if not self.cache_config.kv_cache_memory_bytes:
-            available -= self._graph_pool_bytes()
-            if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
-                available = round_for_cached_graphs(available)
+            available = self._without_the_graphs(available)
         return self._within_attentions_reach(available)
 
     @torch.inference_mode()
@@ -182,8 +181,32 @@ class AscendWorker(Worker):
         return None
 
     @property
+    def block_tokens(self) -> int:
+        return self.cache_config.block_size * self.parallel_config.decode_context_parallel_size
+
+    @property
     def _uses_graphs(self) -> bool:
         return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+
+    def _without_the_graphs(self, available: int) -> int:
+        """They may lie beyond the budget, as vllm-ascend's do, if no longest request would fit."""
+        left = available - self._graph_pool_bytes()
+        if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
+            left = round_for_cached_graphs(left)
+        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
+        # vLLM gives its first block to no request.
+        blocks = 1 + cdiv(self.model_config.max_model_len, self.block_tokens)
+        needed = blocks * sum(spec.page_size_bytes for spec in specs)
+        beyond = self.init_snapshot.free_memory - self.requested_memory
+        is_fixed = self.model_config.original_max_model_len != -1
+        if is_fixed and left < needed <= min(available, left + beyond):
+            logger.warning(
+                "The graphs take %d MiB beyond --gpu-memory-utilization, so that the cache holds "
+                "one request of --max-model-len.",
+                cdiv(needed - left, 1 << 20),
+            )
+            return needed
+        return left
 
     def _graph_pool_bytes(self) -> int:
         """The graphs keep a pool of their own, as large as their largest step, and a mask."""

@@ -96,10 +96,6 @@ class ShapesWorker(AscendWorker):
         self.vllm_config.kv_transfer_config = None
         return times
 
-    @property
-    def block_tokens(self) -> int:
-        return self.cache_config.block_size * self.parallel_config.decode_context_parallel_size
-
     def _bind_to_cpus(self) -> str:
         return "not bound in a preflight"
 
