@@ -6,7 +6,6 @@ import pytest
 
 from tests.harness.server import FORKED_ENGINE, Server, mtp, simulating
 from tests.harness.trial import (
-    CHUNK,
     CHUNKED,
     MAX_LENGTH,
     check_decoding_stays_in_graphs,
@@ -154,7 +153,7 @@ def test_a_slot_fault_in_the_cache_is_caught(demo_model, judge):
 @pytest.mark.simulated
 def test_in_mid_prompt_the_drafter_only_fills_its_cache_and_nothing_is_sampled(server):
     server.rpc("watch_eager_passes")
-    server.generate(prompt_ids(2 * CHUNK, seed=72), 1)
+    server.generate(prompt_ids(2 * 256, seed=72), 1)  # A lone prompt fills each step.
     first, last = server.rpc("watched_eager_passes")[0]
     # The target has two layers, of which one has experts.
     for name, count in {
