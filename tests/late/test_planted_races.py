@@ -38,10 +38,12 @@ def changing_lengths(seed):
         # A batch of another size has another layout, so the step reads indices that are none.
         ("uploads_share_one_pinned_buffer", endings_in_a_row, "IndexError: index out of range"),
         # Whichever of the two the device runs second finds that they were in no order.
+        # Or the replay before resets the event after the update has recorded it.
         (
             "updates_do_not_wait_for_the_last_replay",
             changing_lengths,
-            "must not overtake the previous replay|a replay must wait for the update",
+            "must not overtake the previous replay|a replay must wait for the update"
+            "|an ExternalEvent that has not been recorded",
         ),
     ],
     ids=["upload", "update"],
