@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
+from vllm_ascend_mtp.balance.slots import PlacedExperts
 from vllm_ascend_mtp.config.forms import Form
 from vllm_ascend_mtp.config.model_traits import (
     expert_slots,
@@ -117,6 +118,7 @@ def narrow_layer(bench: Bench) -> Any:
             enable_eplb=bench.config.parallel_config.enable_eplb,
             num_redundant_experts=expert_slots(bench.config) - experts,
             runner_cls=AscendMoERunner,
+            routed_experts_cls=PlacedExperts,
             prefix="layers.0.experts",
         )
 
