@@ -83,4 +83,7 @@ def test_a_long_prefill_takes_the_exchange_that_the_clock_finds_faster(chip, ran
 
     gathering = time("all_gather", "reduce_scatter", tokens * ranks)
     sending = time("all_to_all", "all_to_all", tokens * dispatch.top_k)
+    # Arrivals are sorted again by expert, and their results by rank. Each is read and written.
+    sorted_again = Work(2 * (1 + 2) * tokens * dispatch.top_k * dispatch.hidden, width=7168)
+    sending += pricer.price("sort", "copy", sorted_again).microseconds
     assert (tokens > dispatch.most_gathered()) == (sending < gathering)
