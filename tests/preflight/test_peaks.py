@@ -29,5 +29,5 @@ def test_a_peak_must_fit_the_die(monkeypatch, request, chip, peak_gib, buffer_mb
     step = SimpleNamespace(kind="decode", batch=1, context=1, fits=True)
     step.peak_memory_bytes = peak_gib * GIB - others
     report = Report(chip)
-    examination.Examination(report, CHIPS[chip])._keep(step, None, "decode")
+    examination.Examination(report, CHIPS[chip])._keep(None, lambda _: (step, None), "decode")
     assert [problem.kind for problem in report.problems] == ([] if fits else ["memory"])
