@@ -60,6 +60,8 @@ def record(subject: str, directory: Path) -> None:
     launched = {launch["name"] for launch in records.read(directory, "launch")}
     if subject in RUNS and (missing := set(RUNS[subject].must_launch) - launched):
         sys.exit(f"The run {subject} no longer launches {', '.join(sorted(missing))}.")
+    if subject in RUNS and (line := RUNS[subject].must_log) not in log.read_text(errors="replace"):
+        sys.exit(f"The run {subject} no longer logs {line!r}.")
 
 
 def main() -> int:

@@ -21,6 +21,8 @@ class Run:
     must_launch: tuple[str, ...] = ()
     """Operators whose absence shows that the run no longer covers what it is here for."""
     environment: dict[str, str] = field(default_factory=dict)
+    must_log: str = ""
+    """The same for a form that launches no operator of its own."""
     profiled: bool = False
     on_request: bool = False
     """Left out unless `--record` names it, to keep `make conformance` short."""
@@ -60,8 +62,9 @@ RUNS = {
                 },
             },
         },
-        ("c10d::alltoall_base_", "aten::scatter_add_"),
-        {"HCCL_BUFFSIZE": "5"},  # Or every prompt would be dispatched.
+        ("aten::scatter_add_",),
+        {"HCCL_BUFFSIZE": "2"},  # Or half a prompt would be dispatched.
+        must_log="runs in two halves",
     ),
     "pipeline-sparse-split-dcp": Run(
         "int8-sparse",
@@ -73,7 +76,7 @@ RUNS = {
             "kv_transfer_config": {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"},
             "additional_config": {"graph_prefill_tokens": 0},
         },
-        ("c10d::send", "c10d::alltoall_base_"),
+        ("npu::npu_sparse_flash_attention",),
     ),
     "torchair-tp-dcp": Run(
         "mla", {**_MTP, **_TORCHAIR, "tensor_parallel_size": 2, "decode_context_parallel_size": 2}

@@ -80,7 +80,7 @@ def serve(run: Run, model: Path) -> None:
         "max_model_len": MAX_LENGTH,
         "max_num_seqs": 2,
         "max_num_batched_tokens": 64,
-        "profiler_config": profiler if run.profiled else None,
+        **({"profiler_config": profiler} if run.profiled else {}),
         **run.options,
     }
     prompts = [TokensPrompt(prompt_token_ids=prompt_ids(length, seed=0)) for length in REQUESTS]
