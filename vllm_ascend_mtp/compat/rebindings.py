@@ -12,6 +12,7 @@ from vllm.v1.metrics import loggers
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
+from vllm_ascend_mtp.compat.lite_experts import BalancedLiteExperts
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 from vllm_ascend_mtp.compat.sampler import StepSampler
 from vllm_ascend_mtp.compat.staged_writes import apply_write
@@ -38,6 +39,8 @@ REBINDINGS: dict[str, object] = {
     # Its own form pads in every layer, by an operator that torchair cannot convert.
     "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": AscendDecoderLayer,
     "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": AscendDecoderLayer,
+    # Its own layers never pass on that the experts are balanced.
+    "vllm.model_executor.models.glm4_moe_lite.Glm4MoeLite": BalancedLiteExperts,
     # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.
     "vllm.model_executor.models.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward": (
         Glm4MoeMultiTokenPredictorLayer.forward

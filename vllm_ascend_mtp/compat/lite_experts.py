@@ -1,0 +1,12 @@
+"""vLLM's GLM-4 Lite gives its experts the redundant slots, but never says that balance is on."""
+
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.models.glm4_moe_lite import Glm4MoeLite
+
+
+class BalancedLiteExperts(Glm4MoeLite):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["enable_eplb"] = get_current_vllm_config().parallel_config.enable_eplb
+        super().__init__(*args, **kwargs)
