@@ -52,6 +52,10 @@ def test_no_token_is_lost_and_no_load_outgrows_the_warm_up(reports, exchange, ro
     assert len({outcome["yields"] for outcome in outcomes}) == 1
 
 
+def test_a_lone_sender_gets_no_more_rows_back_than_the_warm_up_sent(reports):
+    assert [report["rows back over the warm-up's"] <= 1 for report in reports] == [True] * RANKS
+
+
 class Group:
     """What the exchanges use of vLLM's."""
 
@@ -137,6 +141,11 @@ def run_rank(folder, rank):
                     "memory over the warm-up's": peak / warm_up[run],
                     "yields": yields,
                 }
+    # Spread evenly, one rank's rows fit every receiver, but all of them come back to that rank.
+    sender.most_rows, swap, sizes = 6 * TOP_K, sender._swap, []
+    sender._swap = lambda parcel, *splits: sizes.extend(map(sum, splits)) or swap(parcel, *splits)
+    send(experts, 8, *(part[: 1 if rank else 8].to("npu") for part in routed(range(EXPERTS))))
+    report["rows back over the warm-up's"] = max(sizes) / sender.most_rows
     (folder / f"{rank}.json").write_text(json.dumps(report))
 
 

@@ -49,7 +49,7 @@ class AllToAll:
         # One token of every rank always fits, so cutting the rounds comes to an end.
         room = round_up(int(ROOM_FOR_SKEW * min(most_tokens, ROUND_TOKENS)), group.world_size)
         self.most_rows = room * top_k
-        """That a rank gets in a round."""
+        """That a rank sends or gets in a round."""
 
     def run(
         self, experts: Experts, most: int, tokens: Tensor, weights: Tensor, ids: Tensor
@@ -60,7 +60,8 @@ class AllToAll:
         ready = [self._sort(experts, tokens, ids)] if rounds == 1 else []
         while True:  # All ranks read the same table, so they all cut their tokens as often.
             counts = self.read_counts(ids, rounds, ready[0][2] if ready else None)
-            busiest = int(np.add.reduceat(counts.sum(1), self.firsts[:-1], axis=1).max())
+            received = np.add.reduceat(counts.sum(1), self.firsts[:-1], axis=1)
+            busiest = int(max(received.max(), counts.sum(2).max()))
             if busiest <= self.most_rows:
                 return self._in_rounds(experts, counts, ready, tokens, weights, ids)
             rounds, ready = cdiv(rounds * busiest, self.most_rows), []
