@@ -3,6 +3,8 @@
 MODELS = {
     "InternVLChatModel": "vllm_ascend_mtp.vision.model:InternVLChatModel",
     "Qwen3ForCausalLM": "vllm_ascend_mtp.step.drafters.qwen3:Qwen3ForCausalLM",
+    "Qwen3_5ForConditionalGeneration": "vllm_ascend_mtp.recurrent.models:DenseText",
+    "Qwen3_5MoeForConditionalGeneration": "vllm_ascend_mtp.recurrent.models:MoeText",
 }
 TOOL_PARSERS = {"deepseek_v3": "V3Parser", "deepseek_v31": "V31Parser"}
 

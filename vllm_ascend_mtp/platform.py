@@ -14,10 +14,11 @@ from vllm_ascend_mtp.branching.config import configure_branching
 from vllm_ascend_mtp.config import files, migration, refusals, variables
 from vllm_ascend_mtp.config.caches import configure_caches
 from vllm_ascend_mtp.config.micro_batches import configure_micro_batches
-from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.model_traits import is_recurrent, is_sparse
 from vllm_ascend_mtp.config.pipeline import configure_pipeline
 from vllm_ascend_mtp.config.pool import pool_set_aside
 from vllm_ascend_mtp.config.profiler import check_profiler
+from vllm_ascend_mtp.config.recurrent import configure_recurrent
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import default_sizes
 from vllm_ascend_mtp.transfer.config import configure_transfer
@@ -109,6 +110,18 @@ class AscendPlatform(Platform):
 
     @classmethod
     @override
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
+        if is_recurrent(vllm_config.model_config):
+            return "vllm_ascend_mtp.recurrent.layout.HybridCacheBuilder"
+        return super().get_kv_cache_config_builder_cls(vllm_config)
+
+    @classmethod
+    @override
     def supports_eplb(cls) -> bool:
         return True
 
@@ -185,6 +198,7 @@ class AscendPlatform(Platform):
         if (model := vllm_config.model_config) is not None:
             files.check_files(model.generation_config, [files.GENERATION])
         check_profiler(vllm_config.profiler_config)
+        configure_recurrent(vllm_config)
         configure_caches(vllm_config)
         configure_pipeline(vllm_config)
         configure_micro_batches(vllm_config)

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
 from vllm_ascend_mtp.attention import gqa
-from vllm_ascend_mtp.attention.backend import most_cache_bytes
+from vllm_ascend_mtp.attention.backend import most_blocks
 from vllm_ascend_mtp.attention.fused import Keys, Queries
 from vllm_ascend_mtp.attention.indexer import Rows
 from vllm_ascend_mtp.attention.latents import Latents
@@ -101,6 +101,6 @@ def test_a_step_may_hold_more_tokens_than_a_gqa_cache_has_slots(monkeypatch):
 def test_no_cache_tensor_outgrows_int32():
     sizes = {"block_size": 128, "dtype": BF16}
     latent, rope = (MLAAttentionSpec(num_kv_heads=1, head_size=n, **sizes) for n in (512, 64))
-    assert most_cache_bytes([latent, rope] * 3) == 32767 * 128 * 576 * 2 * 3
+    assert most_blocks([latent, rope] * 3) == 32767
     grouped = AttentionSpec(num_kv_heads=4, head_size=64, **sizes)
-    assert most_cache_bytes([gqa.GqaBackend.customize_spec(grouped)]) == 32767 * 128 * 1024 * 2
+    assert most_blocks([gqa.GqaBackend.customize_spec(grouped)]) == 32767

@@ -55,7 +55,7 @@ class AscendBackend(AttentionBackend):
         return True
 
 
-def most_cache_bytes(specs: Collection[AttentionSpec]) -> int:
-    """All layers' caches when the widest is as large as the operators can address."""
+def most_blocks(specs: Collection[AttentionSpec]) -> int:
+    """With so many, the widest cache is as large as the operators can address."""
     widest = max(s.block_size * s.state_content_size_bytes // s.dtype.itemsize for s in specs)
-    return MAX_CACHE_ELEMENTS // widest * sum(spec.page_size_bytes for spec in specs)
+    return MAX_CACHE_ELEMENTS // widest

@@ -8,8 +8,8 @@ import numpy as np
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import round_up
 
-from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE, MAX_DRAFT_TOKENS, MLA_SIZES
-from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.limits import MAX_DRAFT_TOKENS, MLA_SIZES
+from vllm_ascend_mtp.config.model_traits import gqa_head_size, is_sparse
 from vllm_ascend_mtp.config.settings import Settings
 
 ABSORBED_WIDTH = 1 + MAX_DRAFT_TOKENS
@@ -77,7 +77,7 @@ def attending_heads(config: VllmConfig) -> int:
 def _key_bytes(config: VllmConfig) -> int:
     model, parallel = config.model_config, config.parallel_config
     if not model.use_mla:
-        entry = 2 * GQA_HEAD_SIZE * model.get_num_kv_heads(parallel)
+        entry = 2 * gqa_head_size(model.get_head_size()) * model.get_num_kv_heads(parallel)
         return _ENTRY_COPIES * entry * model.dtype.itemsize
     text = model.hf_text_config
     key = text.qk_nope_head_dim + text.qk_rope_head_dim

@@ -23,7 +23,7 @@ from vllm_ascend_mtp.attention.fused import Keys, Queries
 from vllm_ascend_mtp.attention.paged import attend_paged
 from vllm_ascend_mtp.attention.plan import AttentionPlan, CacheFilled
 from vllm_ascend_mtp.attention.prefill import Entries, attend_prefill, gather, reserve_workspace
-from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
+from vllm_ascend_mtp.config.model_traits import gqa_head_size
 from vllm_ascend_mtp.config.refusals import refuse_model
 
 
@@ -43,7 +43,7 @@ class GqaBackend(AscendBackend):
     @override
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         """Keys in one part and values in the other, with heads padded to the operator's size."""
-        row_bytes = spec.num_kv_heads * GQA_HEAD_SIZE * spec.dtype.itemsize
+        row_bytes = spec.num_kv_heads * gqa_head_size(spec.head_size) * spec.dtype.itemsize
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
 
 
@@ -95,7 +95,7 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
     ) -> torch.Tensor:
         query, key, value = (_pad_heads(part) for part in (query, key, value))
         if (plan := attn_metadata) is None:
-            reserve_workspace(query, GQA_HEAD_SIZE, self._budget)
+            reserve_workspace(query, query.shape[-1], self._budget)
             return output.zero_()
         if plan.only_fills:
             for tokens, part in plan.parts:
@@ -126,7 +126,7 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
         """Returns the entries, which under PCP are those of all ranks."""
         # torchair would copy the cache to write through a view that was taken inside its graph.
         if not torch.compiler.is_compiling():
-            keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, GQA_HEAD_SIZE)).unbind(1)
+            keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, -1)).unbind(1)
             self._cache = keys, values
         keys, values = self._cache
         if plan.split:
@@ -143,5 +143,5 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
 
 def _pad_heads(tensor: torch.Tensor) -> torch.Tensor:
     """Zeros change no score, and the scale is given apart."""
-    missing = GQA_HEAD_SIZE - tensor.shape[-1]
+    missing = gqa_head_size(tensor.shape[-1]) - tensor.shape[-1]
     return F.pad(tensor, (0, missing)) if missing else tensor.contiguous()

@@ -140,6 +140,8 @@ class AttentionPlan:
     """Which of the rows' tokens count in the experts' load."""
     real_packed: int = 0
     """And how many of those that follow them."""
+    recurrent: Any = None
+    """The `RecurrentPlan` of a target that has such layers."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property

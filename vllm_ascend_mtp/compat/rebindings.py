@@ -9,9 +9,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMultiTokenPredictorLayer
 from vllm.multimodal import media, parse
 from vllm.v1.metrics import loggers
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
-from vllm_ascend_mtp.compat.block_table import MirroredBlockTables
+from vllm_ascend_mtp.compat.block_table import make_block_tables
 from vllm_ascend_mtp.compat.lite_experts import BalancedLiteExperts
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 from vllm_ascend_mtp.compat.sampler import StepSampler
@@ -31,7 +32,9 @@ REBINDINGS: dict[str, object] = {
     # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
     # The stock tables are reached through raw pointers, which only Triton can follow.
-    "vllm.v1.worker.gpu.model_runner.BlockTables": MirroredBlockTables,
+    "vllm.v1.worker.gpu.model_runner.BlockTables": make_block_tables,
+    # So are the states that it copies between blocks. The pipeline moves them itself.
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState": DefaultModelState,
     # Its own form takes four uploads and a Triton kernel.
     "vllm.v1.worker.gpu.buffer_utils.StagedWriteTensor.apply_write": apply_write,
     # The pipeline samples, and vLLM's sampler would upload what nobody reads.

@@ -11,11 +11,10 @@ import torch_npu
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_mtp.attention.context import ranges
+from vllm_ascend_mtp.config.limits import LARGEST_SCATTERED_ROW
 
 ZEROED_AT_A_TIME = 8
 """Blocks. As much memory is kept as zeros."""
-# A page must fit a vector core's buffer twice over (scatter_nd_update_no_sort.h).
-_LARGEST_PAGE = 8192
 
 
 class BlockZeroer:
@@ -41,7 +40,7 @@ class _Pool:
         facts = np.array([(p.storage_offset(), p.stride(0), p[0].numel()) for p in parts])
         start = int(facts[:, 0].min())
         facts[:, 0] -= start
-        page = math.gcd(_LARGEST_PAGE, *facts.flat)
+        page = math.gcd(LARGEST_SCATTERED_ROW, *facts.flat)
         firsts, strides, counts = (facts // page).T
         self._pages = ranges(firsts, counts)
         self._strides = np.repeat(strides, counts)

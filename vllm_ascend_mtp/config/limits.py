@@ -1,8 +1,12 @@
-"""Sizes that the vendor's attention operators fix."""
+"""Sizes that the vendor's operators fix."""
 
 MAX_DRAFT_TOKENS = 15
-GQA_HEAD_SIZE = 128
+GQA_HEAD_SIZES = 128, 256
 BLOCK_SIZES = range(16, 1025, 16)
+WIDE_HEAD_BLOCK_SIZE = 128
+"""Heads of 256 need blocks of a multiple of this, up to 512."""
+# A row must fit a vector core's buffer twice over (scatter_nd_update_no_sort.h).
+LARGEST_SCATTERED_ROW = 8192
 # CANN 9.1.0's gather computes its offsets in int32.
 MAX_CACHE_ELEMENTS = 2**31 - 1
 # Fused attention needs up to 132 MB, and its binding gives a graph twice that.
@@ -18,3 +22,8 @@ INDEXER_LIMITS = {
         "at most 2048, or a multiple of 1024 up to 8192",
     ),
 }
+MAX_RECURRENT_TOKENS = 8
+DELTA_RULE_LIMITS = {"value heads a rank": 64, "values a head": 128, "keys a head": 128}
+CHUNKED_WORKSPACE_BYTES, CHUNKED_WORKSPACE_BYTES_A_HEAD = 36 << 20, 9 << 20
+COPIED_STATE_BYTES = 128 << 20
+"""At a time, between a request's slots."""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZES
+
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
+QWEN_MTP_ARCHITECTURES = "Qwen3NextMTP", "Qwen3_5MTP", "Qwen3_5MoeMTP"
 MTP_ARCHITECTURES = (
     "DeepSeekMTPModel",
     "DeepseekV32MTPModel",
     "Glm4MoeMTPModel",
     "Glm4MoeLiteMTPModel",
+    *QWEN_MTP_ARCHITECTURES,
 )
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 
@@ -24,6 +28,11 @@ def is_recurrent(model: ModelConfig) -> bool:
     """vLLM knows this only of the models that it has classes for."""
     kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
     return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
+
+
+def gqa_head_size(size: int) -> int:
+    """What the attention operator is given: narrower heads are padded."""
+    return next((padded for padded in GQA_HEAD_SIZES if padded >= size), size)
 
 
 def ranks_of_a_stage(config: VllmConfig) -> int:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from vllm_ascend_mtp.config.limits import (
     BLOCK_SIZES,
-    GQA_HEAD_SIZE,
+    GQA_HEAD_SIZES,
     INDEXER_LIMITS,
     MAX_DRAFT_TOKENS,
     MLA_HEAD_SIZES,
@@ -62,7 +62,6 @@ def check_attention_layer(layer: AttentionSelectorConfig) -> None:
         (layer.has_sliding_window, "sliding-window attention"),
         (layer.has_sink, "attention sinks"),
         (layer.attn_type != "decoder" or layer.use_non_causal, "attention that is not causal"),
-        (layer.head_size > GQA_HEAD_SIZE, f"attention heads wider than {GQA_HEAD_SIZE}"),
     ):
         if in_use:
             refuse_model(feature)
@@ -131,6 +130,7 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
 def _check_model(model: ModelConfig) -> None:
     import torch
 
+    widest = GQA_HEAD_SIZES[is_recurrent(model)]  # Only those models get the wide heads' blocks.
     for in_use, feature in (
         (model.runner_type != "generate", "a pooling task"),
         (
@@ -138,7 +138,10 @@ def _check_model(model: ModelConfig) -> None:
             "inputs other than text, without being an InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
-        (is_recurrent(model), "recurrent layers"),
+        (
+            not model.use_mla and model.get_head_size() > widest,
+            f"attention heads wider than {widest}",
+        ),
     ):
         if in_use:
             refuse_model(feature)
@@ -168,7 +171,8 @@ def _check_latent_sizes(model: ModelConfig) -> None:
 
 
 def _check_block_size(config: VllmConfig) -> None:
-    if (size := config.cache_config.block_size) not in BLOCK_SIZES:
+    size = config.cache_config.block_size
+    if size not in BLOCK_SIZES and not is_recurrent(config.model_config):
         refuse(
             f"the attention operator needs a block size that is a multiple of 16, up to 1024, "
             f"not {size}",
@@ -212,22 +216,29 @@ def _check_speculation(config: VllmConfig) -> None:
 def _check_mtp_layer(draft: ModelConfig) -> None:
     if not _has_mtp_layer(draft):
         refuse_missing_mtp_layer()
-    if draft.hf_config.num_nextn_predict_layers > 1:
+    if _mtp_layers(draft) > 1:
         refuse_model("several MTP layers")
     if draft.architecture not in MTP_ARCHITECTURES:
         refuse(
             f"the MTP layer is a {draft.architecture}, which is not supported",
-            "Serve a DeepSeek or a GLM, or remove --speculative-config",
+            "Serve a DeepSeek, a GLM, a Qwen3-Next or a Qwen3.5, or remove --speculative-config",
         )
 
 
 def _has_mtp_layer(draft: ModelConfig) -> bool:
     """Conversions often drop the layer's weights and keep its entry in config.json."""
-    if not getattr(draft.hf_config, "num_nextn_predict_layers", 0):
+    if not _mtp_layers(draft):
         return False
     names = _tensor_names(draft)
     # Weights that are not on this disk yet are checked as they load.
-    return not names or any(".eh_proj." in name for name in names)
+    return not names or any(".eh_proj." in name or "mtp.fc." in name for name in names)
+
+
+def _mtp_layers(draft: ModelConfig) -> int:
+    text = draft.hf_text_config
+    # Qwen3-Next's config.json does not mention its one layer.
+    counted = getattr(text, "mtp_num_hidden_layers", draft.architecture == "Qwen3NextMTP")
+    return getattr(text, "num_nextn_predict_layers", None) or counted
 
 
 def _tensor_names(model: ModelConfig) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import is_recurrent, splits_tokens_for_experts
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def graph_sizes(config: VllmConfig) -> list[int]:
         or default_sizes(requests)
     )
     room = -(-min(settings.graph_prefill_tokens, scheduler.max_num_batched_tokens) // width)
+    if is_recurrent(config.model_config):
+        room = 0  # A prompt's rows would each have to wait for the state of the row before.
     sizes = {size for size in asked if size < requests + room} | {requests, requests + room}
     while (room := room // 2) >= _FEWEST_PREFILL_ROWS and len(sizes) > 2:
         sizes.add(requests + room)

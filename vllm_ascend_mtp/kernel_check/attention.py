@@ -26,7 +26,6 @@ from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.attention.window import Window
 from vllm_ascend_mtp.config.caches import has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
-from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.graphs.sizes import graph_widths
 from vllm_ascend_mtp.kernel_check import plain
@@ -108,7 +107,7 @@ def masked_copies(bench: Bench) -> None:
 def merge(bench: Bench) -> None:
     bench.begin("The merge of partial attention")
     shards, text = bench.parallel.decode_context_parallel_size, bench.text
-    size = GQA_HEAD_SIZE
+    size = bench.head_size
     if bench.model.use_mla:
         size = text.kv_lora_rank if shards > 1 else text.v_head_dim
     outs, lses = (bench.random(shards + 1, TOKENS, bench.heads, last) for last in (size, 1))
@@ -206,7 +205,7 @@ def _widths(bench: Bench) -> list[int]:
 
 def _queries(bench: Bench, *shape: int) -> Queries:
     if not bench.model.use_mla:
-        return Queries(bench.random(*shape, GQA_HEAD_SIZE))
+        return Queries(bench.random(*shape, bench.head_size))
     sizes = bench.text.kv_lora_rank, bench.text.qk_rope_head_dim
     return Queries(*(bench.random(*shape, size) for size in sizes))
 

@@ -12,7 +12,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
-from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import gqa_head_size, splits_tokens_for_experts
+from vllm_ascend_mtp.config.recurrent import attention_block_size
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.kernel_check.plain import Matrix
 from vllm_ascend_mtp.layers.norm import AscendRMSNorm
@@ -29,7 +30,8 @@ class Bench:
         self.config, self.device, self.settings = config, device, Settings.of(config)
         self.model, self.parallel = config.model_config, config.parallel_config
         self.text, self.dtype = self.model.hf_text_config, self.model.dtype
-        self.hidden, self.block_size = self.model.get_hidden_size(), config.cache_config.block_size
+        self.hidden, self.block_size = self.model.get_hidden_size(), attention_block_size(config)
+        self.head_size = gqa_head_size(self.model.get_head_size())
         self.heads = self.model.get_num_attention_heads(self.parallel)
         ranks = self.parallel.tensor_parallel_size
         width = getattr(self.text, "intermediate_size", 4 * self.hidden)

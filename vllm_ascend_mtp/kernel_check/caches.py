@@ -30,7 +30,6 @@ from vllm_ascend_mtp.attention.prolog import Prolog, fits_prolog
 from vllm_ascend_mtp.attention.sparse_prefill import token_shares
 from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.config.forms import Form
-from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZE
 from vllm_ascend_mtp.config.model_traits import is_sparse
 from vllm_ascend_mtp.kernel_check import plain
 from vllm_ascend_mtp.kernel_check.bench import TOKENS, Bench
@@ -41,7 +40,7 @@ _LARGEST_LATENT = 5.0
 
 def gqa_write(bench: Bench) -> None:
     bench.begin("The cache write")
-    entries = bench.random(2, TOKENS, bench.model.get_num_kv_heads(bench.parallel), GQA_HEAD_SIZE)
+    entries = bench.random(2, TOKENS, bench.model.get_num_kv_heads(bench.parallel), bench.head_size)
     caches = bench.put(torch.zeros(2, _BLOCKS, bench.block_size, *entries.shape[2:]))
     slots = bench.put(_slots(bench))
     torch_npu.npu_scatter_pa_kv_cache(*bench.put(entries), *caches, slots, cache_mode="Norm")

@@ -7,17 +7,20 @@ def register() -> None:
     from vllm_ascend_mtp.attention.mla import AscendLatentAttention
     from vllm_ascend_mtp.balance.slots import PlacedExperts
     from vllm_ascend_mtp.layers.activation import AscendSiluAndMul
-    from vllm_ascend_mtp.layers.norm import AscendRMSNorm
+    from vllm_ascend_mtp.layers.norm import AscendOffsetNorm, AscendRMSNorm
     from vllm_ascend_mtp.layers.rope import AscendRotaryEmbedding
     from vllm_ascend_mtp.layers.vocabulary import AscendEmbedding, AscendLogitsProcessor
     from vllm_ascend_mtp.moe.layer import AscendMoERunner
+    from vllm_ascend_mtp.recurrent.layer import AscendDeltaRule
     from vllm_ascend_mtp.vision.attention import AscendTowerAttention
 
     for layer in (
+        AscendDeltaRule,
         AscendEmbedding,
         AscendLatentAttention,
         AscendLogitsProcessor,
         AscendMoERunner,
+        AscendOffsetNorm,
         AscendRMSNorm,
         AscendRotaryEmbedding,
         AscendSiluAndMul,

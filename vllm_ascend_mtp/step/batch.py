@@ -91,7 +91,7 @@ def cut(
         return Rows(requests, leading, query_lens), is_packed
     needed = -(-leading // width)
     order = np.argsort(needed, kind="stable")
-    is_packed[order] = np.cumsum(needed[order]) > max_rows - len(requests)
+    is_packed[order] = np.cumsum(needed[order]) > max(max_rows - len(requests), 0)
     needed[is_packed] = 0
     owners, offsets = np.repeat(requests, needed), width * ranges(np.zeros_like(needed), needed)
     lens = np.minimum(leading[owners] - offsets, width)

@@ -23,12 +23,14 @@ from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.layers.decoder import States
 from vllm_ascend_mtp.step.buffers import RowInputs
 from vllm_ascend_mtp.step.halves import Half, plan_of, run_halves
+from vllm_ascend_mtp.step.recurrent import RecurrentStates
 
 
 class PagedCache(NamedTuple):
     visibility: Visibility
     tables: MirroredBlockTables
     zeroer: BlockZeroer
+    recurrent: RecurrentStates | None = None
 
 
 class Forward(NamedTuple):
@@ -50,7 +52,7 @@ class Forward(NamedTuple):
         """
         if self.cache is None:
             return None
-        visibility, tables, _ = self.cache
+        visibility, tables, *_ = self.cache
         table = tables.on_device.index_select(0, inputs.indices)
         written = written & (positions < inputs.capacity[:, None])
         slots = visibility.shard.slots(positions, written, table, visibility.block_size).flatten()

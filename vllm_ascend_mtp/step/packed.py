@@ -118,6 +118,9 @@ class Packed:
         first, absorbed = len(plan.slot_mapping), self._absorbed
         middle, end = first + absorbed.size, first + self.size
         plan.real_packed = self.own.size
+        if cache.recurrent is not None:
+            rows = plan.recurrent and plan.recurrent.rows
+            plan.recurrent = cache.recurrent.plan_prompts(self.batch, rows)
         if absorbed.size:
             slots, spans = (
                 self._slots([absorbed], absorbed.size, cache),
@@ -177,7 +180,7 @@ class Packed:
 
     def _slots(self, shares: list[Share], size: int, cache: PagedCache) -> np.ndarray:
         """`size` for each share. Of a prompt that all ranks hold whole, the first one's count."""
-        (visibility, tables, _), slots = cache, torch.full([len(shares), size], NO_SLOT)
+        (visibility, tables, *_), slots = cache, torch.full([len(shares), size], NO_SLOT)
         for rank, share in enumerate(shares):
             runs = slots[rank, : share.size].split(share.counts.tolist())
             for run, owner, offset, count, is_split in zip(runs, *share, strict=True):

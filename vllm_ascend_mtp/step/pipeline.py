@@ -13,7 +13,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from vllm_ascend_mtp.attention.budget import Budget
 from vllm_ascend_mtp.config.micro_batches import micro_batched_sizes
-from vllm_ascend_mtp.config.model_traits import is_sparse, splits_tokens_for_experts
+from vllm_ascend_mtp.config.model_traits import is_recurrent, is_sparse, splits_tokens_for_experts
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.acl import AclGraphs
 from vllm_ascend_mtp.graphs.base import Graphs
@@ -63,6 +63,7 @@ class Pipeline:
         self.context = context
         self.cache = cache
         self.sizes = graph_sizes(context.config)
+        self._rows_for_prompts = 0 if is_recurrent(context.config.model_config) else self.sizes[-1]
         self._budget = Budget.of(context.config)
         config, self._token_shares = context.config, 1
         if splits_tokens_for_experts(config) and not is_sparse(config.model_config):
@@ -101,7 +102,7 @@ class Pipeline:
     def prepare(self, scheduled: SchedulerOutput) -> Step | None:
         """None if no DP rank has a token to run."""
         context, parallel = self.context, self.context.config.parallel_config
-        batch = Batch.of(scheduled, context.states, self.sizes[-1])
+        batch = Batch.of(scheduled, context.states, self._rows_for_prompts)
         packed_tokens, alone = ([0] * parallel.data_parallel_size for _ in range(2))
         work, is_eager = None, False
         if holds_prefill := bool(batch.is_prefilling.any()):
@@ -142,8 +143,10 @@ class Pipeline:
         batch, rows = step.batch, self._rows[step.size, step.width]
         capacity = np.zeros(len(batch))
         if self.cache is not None:
-            _, tables, zeroer = self.cache
+            _, tables, zeroer, recurrent = self.cache
             zeroer.zero(tables.take_blocks_to_zero(batch.indices, batch.computed, batch.leading))
+            if recurrent is not None:
+                recurrent.before_step(batch, step.width)
             capacity = tables.capacity(batch.indices).clip(max=self.context.states.max_model_len)
         self._uploaders[step.size].upload(batch, capacity)
         if step.eager is None:

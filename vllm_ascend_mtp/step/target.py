@@ -127,7 +127,13 @@ class Target:
             drafted = torch.cat([tokens[:, :1], drafts], dim=1)
             tokens = torch.where(inputs.samples[:, None], drafted, tokens)
         rows.input_ids.copy_(tokens * in_query)
-        return self._forward.plan(inputs, lengths, rows.positions, in_query)
+        plan, cache = (
+            self._forward.plan(inputs, lengths, rows.positions, in_query),
+            self._forward.cache,
+        )
+        if plan is not None and cache is not None and cache.recurrent is not None:
+            plan.recurrent = cache.recurrent.plan_rows(rows)
+        return plan
 
     def _gather(self, rows: StepBuffers, hidden: torch.Tensor, samples: bool = True) -> None:
         """Only the requests' last rows get logits."""

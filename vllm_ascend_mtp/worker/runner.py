@@ -23,7 +23,8 @@ from vllm_ascend_mtp.attention.visibility import Visibility
 from vllm_ascend_mtp.balance.balancer import Balancer
 from vllm_ascend_mtp.compat.pcp import UncheckedPcpManager
 from vllm_ascend_mtp.compat.zeroer import ZEROED_AT_A_TIME, BlockZeroer
-from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.model_traits import is_recurrent, is_sparse
+from vllm_ascend_mtp.config.recurrent import attention_block_size
 from vllm_ascend_mtp.config.refusals import refuse_model
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
@@ -33,6 +34,7 @@ from vllm_ascend_mtp.step.forward import PagedCache
 from vllm_ascend_mtp.step.link import StageLink
 from vllm_ascend_mtp.step.output import start_copy
 from vllm_ascend_mtp.step.pipeline import Pipeline, Step
+from vllm_ascend_mtp.step.recurrent import RecurrentStates
 from vllm_ascend_mtp.step.sampling import GREEDY
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.ledger import StepLedger
@@ -69,8 +71,9 @@ class AscendRunner(GPUModelRunner):
         if self.parallel_config.enable_eplb:
             self.balancer = Balancer(self.vllm_config, self.device)
         causal_mask(self.device)
-        layers = self.get_kv_cache_layer_configs().values()
-        block = sum(layer.spec.page_size_bytes for layer in layers) // self.dtype.itemsize
+        specs = (layer.spec for layer in self.get_kv_cache_layer_configs().values())
+        block = sum(spec.page_size_bytes for spec in specs if spec.has_layer_views)
+        block //= self.dtype.itemsize * self._block_split
         self._zeros = torch.zeros(ZEROED_AT_A_TIME * block, dtype=self.dtype, device=self.device)
         self._context = StepContext(
             self.vllm_config,
@@ -87,11 +90,15 @@ class AscendRunner(GPUModelRunner):
         )
         self.pipeline = Pipeline(self._context, cache=None)
 
+    @property
+    def _block_split(self) -> int:
+        return self.cache_config.block_size // attention_block_size(self.vllm_config)
+
     def make_visibility(self) -> Visibility:
         sparse = is_sparse(self.model_config)
         return Visibility(
             cache_shard(self.vllm_config),
-            self.cache_config.block_size,
+            attention_block_size(self.vllm_config),
             self.max_model_len,
             largest_graph_tokens(self.vllm_config),
             Settings.of(self.vllm_config).lengths == "exact" and not sparse,
@@ -103,15 +110,28 @@ class AscendRunner(GPUModelRunner):
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any
     ) -> None:
-        if len(kv_cache_config.kv_cache_groups) != 1:
+        has_states = is_recurrent(self.model_config)
+        if len(kv_cache_config.kv_cache_groups) != 1 and not has_states:
             refuse_model("layers with different kinds of cache")
         if has_kv_transfer_group():
             get_kv_transfer_group().identify(self.model)
         del self.pipeline
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        zeroer = BlockZeroer(self.kv_caches, self._zeros)
-        cache = PagedCache(self.make_visibility(), self.block_tables, zeroer)
+        caches, states = self._part_the_caches() if has_states else (self.kv_caches, None)
+        zeroer = BlockZeroer(caches, self._zeros)
+        cache = PagedCache(self.make_visibility(), self.block_tables, zeroer, states)
         self.pipeline = Pipeline(self._context, cache)
+
+    def _part_the_caches(self) -> tuple[list[torch.Tensor], RecurrentStates]:
+        """Attention's, in the operator's smaller blocks, and the recurrent layers'."""
+        attention, *_, recurrent = self.kv_cache_config.kv_cache_groups
+        layers = [self.compilation_config.static_forward_context[n] for n in attention.layer_names]
+        for layer in layers:
+            parts = layer.kv_cache.transpose(0, 1).unflatten(2, (self._block_split, -1))
+            layer.kv_cache = parts.flatten(1, 2).transpose(0, 1)
+        memory = self.kv_caches_by_layer[recurrent.layer_names[0]]
+        states = RecurrentStates(self._context, self.kv_cache_config, memory, self.block_tables)
+        return [layer.kv_cache for layer in layers], states
 
     @override
     def _init_kv_zero_meta(self) -> None:

@@ -17,20 +17,16 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.utils.math_utils import cdiv
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_mtp import layers
-from vllm_ascend_mtp.attention.backend import most_cache_bytes
 from vllm_ascend_mtp.compat import rebindings
 from vllm_ascend_mtp.config import variables
 from vllm_ascend_mtp.config.model_traits import splits_tokens_for_experts
 from vllm_ascend_mtp.config.refusals import refuse
-from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.graphs.cache import round_for_cached_graphs
 from vllm_ascend_mtp.kernel_check.link import check_link
 from vllm_ascend_mtp.kernel_check.verdict import check_kernels
 from vllm_ascend_mtp.quantization.loader import register_loaders
@@ -38,6 +34,7 @@ from vllm_ascend_mtp.sharding.linear import connect_mlps
 from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.binding import bind_worker
+from vllm_ascend_mtp.worker.memory import Blocks, within_attentions_reach, without_the_graphs
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.reload.reloader import Reloader, check_reloadable
 from vllm_ascend_mtp.worker.runner import AscendRunner
@@ -137,9 +134,11 @@ class AscendWorker(Worker):
         # The profile runs no attention, so this group would take its HCCL buffers only later.
         get_dcp_group().all_gather(torch.zeros(1, device=self.device), 0)
         available = super().determine_available_memory()
+        self.blocks = Blocks.of(self.vllm_config, self.get_kv_cache_layer_configs())
         if not self.cache_config.kv_cache_memory_bytes:
-            available = self._without_the_graphs(available)
-        return self._within_attentions_reach(available)
+            beyond = self.init_snapshot.free_memory - self.requested_memory
+            available = without_the_graphs(self.model_runner, self.blocks, available, beyond)
+        return within_attentions_reach(self.vllm_config, self.blocks, available)
 
     @torch.inference_mode()
     @override
@@ -181,58 +180,11 @@ class AscendWorker(Worker):
         return None
 
     @property
-    def block_tokens(self) -> int:
-        return self.cache_config.block_size * self.parallel_config.decode_context_parallel_size
-
-    @property
     def _uses_graphs(self) -> bool:
         return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
 
-    def _without_the_graphs(self, available: int) -> int:
-        """They may lie beyond the budget, as vllm-ascend's do, if no longest request would fit."""
-        left = available - self._graph_pool_bytes()
-        if Settings.of(self.vllm_config).torchair_graph_config.use_cached_graph:
-            left = round_for_cached_graphs(left)
-        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
-        # vLLM gives its first block to no request.
-        blocks = 1 + cdiv(self.model_config.max_model_len, self.block_tokens)
-        needed = blocks * sum(spec.page_size_bytes for spec in specs)
-        beyond = self.init_snapshot.free_memory - self.requested_memory
-        is_fixed = self.model_config.original_max_model_len != -1
-        if is_fixed and left < needed <= min(available, left + beyond):
-            logger.warning(
-                "The graphs take %d MiB beyond --gpu-memory-utilization, so that the cache holds "
-                "one request of --max-model-len.",
-                cdiv(needed - left, 1 << 20),
-            )
-            return needed
-        return left
-
-    def _graph_pool_bytes(self) -> int:
-        """The graphs keep a pool of their own, as large as their largest step, and a mask."""
-        torch_npu.npu.reset_peak_memory_stats()
-        before, pipeline = torch_npu.npu.memory_allocated(), self.model_runner.pipeline
-        visibility = self.model_runner.make_visibility()
-        pipeline.run_padding(pipeline.sizes[-1])
-        del visibility
-        return torch_npu.npu.max_memory_allocated() - before
-
     def _bind_to_cpus(self) -> str:
         return bind_worker(self.vllm_config, self.device.index)
-
-    def _within_attentions_reach(self, available: int) -> int:
-        """A model of few layers has memory for more entries than the operators can address."""
-        specs = [layer.spec for layer in self.get_kv_cache_layer_configs().values()]
-        most = most_cache_bytes(specs)
-        blocks = most // sum(spec.page_size_bytes for spec in specs)
-        if (asked := self.cache_config.num_gpu_blocks_override) and asked > blocks:
-            refuse(
-                f"attention can address {blocks} cache blocks of this model, not {asked}",
-                f"Lower --num-gpu-blocks-override to {blocks}, or remove it",
-            )
-        if available > most and not asked:
-            logger.info("The cache is capped at %d blocks, all that attention can address.", blocks)
-        return min(available, most)
 
     def _check_kernels(self) -> None:
         check_kernels(self.vllm_config, self.device)

@@ -22,8 +22,11 @@ class MtpDrafter(Drafter):
     def __init__(self, context: StepContext, forward: Forward) -> None:
         super().__init__(context)
         self._model = context.draft_model
-        (layer,) = self._model.model.layers.values()
-        self._head = layer.shared_head.head
+        if hasattr(self._model, "lm_head"):  # Qwen's.
+            self._head, self._logits = self._model.lm_head, self._model.logits_processor
+        else:
+            (layer,) = self._model.model.layers.values()
+            self._head, self._logits = layer.shared_head.head, self._model.model.logits_processor
         self._forward = forward
         self._shares_selection = drafts_share_selection(context.config)
 
@@ -96,9 +99,9 @@ class MtpDrafter(Drafter):
         across_dp: DPMetadata | None = None,
     ) -> torch.Tensor:
         """The normed states, which both the head and the next pass take."""
-        forward = self._forward
-        return forward(self._model, plan, next_ids, positions, across_dp, hidden_states=states)[1]
+        out = self._forward(self._model, plan, next_ids, positions, across_dp, hidden_states=states)
+        return out if isinstance(out, torch.Tensor) else out[1]
 
     def _best_token(self, states: torch.Tensor) -> torch.Tensor:
         """Under TP the ranks exchange their best logits, not the vocabulary."""
-        return self._model.model.logits_processor.get_top_tokens(self._head, states)[:, None]
+        return self._logits.get_top_tokens(self._head, states)[:, None]

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
 
 from vllm_ascend_mtp.attention.sparse import drafts_share_selection
 from vllm_ascend_mtp.simulator.clock.traffic import share_of_experts_hit
@@ -75,7 +75,9 @@ def decode_floor(
 
         length = cached + 1 + drafts + max(number - 1, 0)
         for name, layer in caches.items():
-            if layer.is_draft == is_draft:
+            if isinstance(layer.spec, MambaSpec):
+                cache_bytes += requests * layer.spec.page_size_bytes * (not is_draft)
+            elif layer.is_draft == is_draft:
                 seen = length * selects if _INDEXER in name else min(length, top_k or length)
                 entries = requests * seen / parallel.decode_context_parallel_size
                 cache_bytes += entries * layer.spec.page_size_bytes / layer.spec.block_size

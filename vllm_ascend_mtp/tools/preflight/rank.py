@@ -70,8 +70,7 @@ class ShapesWorker(AscendWorker):
         # vLLM counts from the free memory, which stops at 0.
         available -= max(held - total, 0)
 
-        layers = self.get_kv_cache_layer_configs().values()
-        block_bytes = sum(layer.spec.page_size_bytes for layer in layers)
+        block_bytes = self.blocks.size
         if (blocks := self.cache_config.num_gpu_blocks_override) is None:
             blocks = max(available, 0) // block_bytes
         weights = int(self.model_runner.model_memory_usage)
@@ -83,7 +82,8 @@ class ShapesWorker(AscendWorker):
             cache_bytes=blocks * block_bytes,
             cache_blocks=blocks,
             block_bytes=block_bytes,
-            block_tokens=self.block_tokens,
+            block_tokens=self.blocks.tokens,
+            state_blocks=self.blocks.for_states,
         )
         if self.model_config.original_max_model_len == -1 and blocks > 1:
             return available  # vLLM will shorten the context to fit.

@@ -29,6 +29,8 @@ class Memory:
     block_tokens: int
     hccl_buffer_bytes: int = 0
     """Outside torch's allocator, and so beside each step's peak."""
+    state_blocks: int = 0
+    """That a request holds for its recurrent layers, however long it is."""
 
     @property
     def cache_tokens(self) -> int:
@@ -36,10 +38,13 @@ class Memory:
         return max(self.cache_blocks - 1, 0) * self.block_tokens
 
     def requests_of(self, tokens: int) -> int:
-        return self.cache_tokens // self.block_tokens // -(-tokens // self.block_tokens)
+        return self.cache_tokens // self.block_tokens // self._blocks_for(tokens)
 
     def bytes_for(self, requests: int, tokens: int) -> int:
-        return (1 + requests * -(-tokens // self.block_tokens)) * self.block_bytes
+        return (1 + requests * self._blocks_for(tokens)) * self.block_bytes
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens) + self.state_blocks
 
 
 @dataclass

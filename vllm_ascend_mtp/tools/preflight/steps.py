@@ -35,7 +35,11 @@ class Batch:
     def prefill(self, tokens: int, room: int) -> None:
         """The prompts' last `tokens`, with blocks for `room` tokens in all."""
         prompt = [0] * (self.length + tokens)
-        blocks = -(-room // self._worker.block_tokens)
+        config, cache = self._worker.vllm_config, self._worker.model_runner.kv_cache_config
+        counts = [-(-room // self._worker.blocks.tokens)]
+        counts += [
+            group.max_num_blocks_per_req(config, room) for group in cache.kv_cache_groups[1:]
+        ]
         # A batch that does not fit shares blocks. Block 0 belongs to no request.
         free = itertools.cycle(range(1, self._worker.cache_config.num_gpu_blocks))
         step = self._step(tokens)
@@ -45,7 +49,7 @@ class Batch:
                 prompt_token_ids=prompt,
                 prefill_token_ids=prompt,
                 num_computed_tokens=self.length,
-                block_ids=(list(itertools.islice(free, blocks)),),
+                block_ids=tuple(list(itertools.islice(free, count)) for count in counts),
                 sampling_params=self._sampling,
                 mm_features=[],
                 pooling_params=None,
