@@ -36,7 +36,7 @@ _UNSPLIT = (
 )
 _INDEXING = ("index", "index_put", "_index_put_impl_")
 _ATEN_MATMULS = ("mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm", "_addmm_activation")
-_NPU_MODEL_WORK = re.compile("attention|matmul|norm|mla_prolog")
+_NPU_MODEL_WORK = re.compile("attention|matmul|norm|mla_prolog|delta_rule")
 _HOST_READ_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 

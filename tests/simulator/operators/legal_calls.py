@@ -66,7 +66,23 @@ _SPARSE_PAGING = {
     "layout_query": "TND",
 }
 
+_DELTA_RULE = {
+    "query": zeros(3, 2, 16),
+    "key": zeros(3, 2, 16),
+    "value": zeros(3, 4, 8),
+    "beta": zeros(3, 4),
+    "g": zeros(3, 4, dtype=FP32),
+    "scale": 0.25,
+    "actual_seq_lengths": int32([2, 1]),
+}
 LEGAL = {
+    "npu_recurrent_gated_delta_rule": {
+        **_DELTA_RULE,
+        "state": zeros(4, 4, 8, 16),
+        "ssm_state_indices": int32([0, 1, 3]),
+        "num_accepted_tokens": int32([2, 1]),
+    },
+    "npu_chunk_gated_delta_rule": {**_DELTA_RULE, "initial_state": zeros(2, 4, 8, 16)},
     "npu_lightning_indexer": {
         **_SPARSE_PAGING,
         "query": zeros(2, 4, 128),

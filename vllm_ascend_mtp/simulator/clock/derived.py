@@ -104,6 +104,24 @@ _STATED = {
         fixed=10,
         element_ns=0.1,
     ),
+    "delta_rule_recurrent": _stated(
+        forms.waves,
+        "vector",
+        "a guess: the kernel's eight passes over a state, at 64 values a cycle and 1.8 GHz",
+        fixed=10,
+        rows_at_once=forms.VECTOR_CORES,
+        element_ns=8 / 64 / 1.8,
+        gbps=1000,
+    ),
+    "delta_rule_chunked": _stated(
+        forms.chunk_scan,
+        "mixed",
+        "a guess: its bytes, its small products at a quarter of the peak, and 5 us a chunk",
+        fixed=25,
+        chunk_ns=5000,
+        gbps=1000,
+        tflops=PEAK_TFLOPS["A3"] / 4,
+    ),
     "host_copy": _stated(
         forms.streaming, "dma", "a guess: under two thirds of PCIe 4.0 x16", fixed=10, gbps=20
     ),

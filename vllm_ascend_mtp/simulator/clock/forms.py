@@ -103,6 +103,12 @@ def indexer(work: Work, fixed: float, choosing: float, gbps: float, tflops: floa
     return roofline(work, fixed, gbps, tflops, 0) + choosing * min(work.width / _LONG_CONTEXT, 1)
 
 
+def chunk_scan(work: Work, fixed: float, chunk_ns: float, gbps: float, tflops: float) -> float:
+    """`rows` chunks follow one another, and a cube core takes one of `width` heads at a time."""
+    steps = work.rows * math.ceil(work.width / CUBE_CORES)
+    return roofline(work, fixed, gbps, tflops, 1) + steps * chunk_ns / 1e3
+
+
 def collective(
     work: Work,
     fixed: float,

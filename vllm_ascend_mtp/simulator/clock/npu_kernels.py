@@ -124,6 +124,17 @@ def _prolog(call: Call, size: float) -> list[Piece]:
     return [(entry, Work(size, call.half_flops))]
 
 
+def _delta_rule_by_token(call: Call, size: float) -> list[Piece]:
+    tokens, heads, _ = call["value"].shape
+    work = Work(size, rows=tokens * heads, width=call["state"][0, 0].numel())
+    return [("delta_rule_recurrent", work)]
+
+
+def _delta_rule_by_chunk(call: Call, size: float) -> list[Piece]:
+    work = Work(size, call.half_flops, rows=call.rows, width=call["value"].shape[1])
+    return [("delta_rule_chunked", work)]
+
+
 def _top_k_top_p(call: Call, size: float) -> list[Piece]:
     work = rows_of(call["logits"], 3 * call["logits"].nbytes)
     return [("sort", work), ("top_p_alone" if call["k"] is None else "top_k_top_p", work)]
@@ -148,6 +159,8 @@ RULES: dict[str, Rule] = {
     "lightning_indexer": _indexer,
     "quant_lightning_indexer": _indexer,
     "mla_prolog_v3": _prolog,
+    "recurrent_gated_delta_rule": _delta_rule_by_token,
+    "chunk_gated_delta_rule": _delta_rule_by_chunk,
     "attention_update": _row_wise("merge", "local_out"),
     "rms_norm": _row_wise("rms_norm"),
     "add_rms_norm": _row_wise("add_rms_norm"),

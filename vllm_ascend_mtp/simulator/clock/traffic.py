@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator.clock.call import RESULTS, Call, describe, tensors_in
+from vllm_ascend_mtp.simulator.operators.delta_rule_chunked import CHUNK
 
 # By operator, the argument of which it reads or writes only some rows.
 _GATHERS = {"embedding": "weight", "gather": "self", "index": "self", "index_select": "self"}
@@ -154,6 +155,23 @@ class Meter:
 
     _on_quant_lightning_indexer = _on_lightning_indexer
     _on_kv_quant_sparse_flash_attention = _on_sparse_flash_attention
+
+    def _on_recurrent_gated_delta_rule(self, call: Call) -> None:
+        """A sequence reads one slot of the pool, and each token writes one."""
+        slots = len(call["actual_seq_lengths"]) + len(call["value"])
+        call.bytes["state"] = slots * call["state"][0].nbytes
+
+    def _on_chunk_gated_delta_rule(self, call: Call) -> None:
+        """The stages pass their results through memory, and so does each chunk its state."""
+        _, heads, value_width, key_width = call["initial_state"].shape
+        lengths = call["actual_seq_lengths"].numpy().astype(np.int64)
+        chunks = max(float(np.ceil(lengths / CHUNK).sum()), len(call["value"]) / CHUNK)
+        rows, state = chunks * heads * CHUNK, value_width * key_width
+        call.bytes["stages"] = 2 * 2 * rows * (6 * key_width + 3 * value_width + 4 * CHUNK)
+        call.bytes["initial_state"] += 2 * 4 * chunks * heads * state
+        products = CHUNK * (3 * key_width + 2 * value_width) + 3 * state
+        _multiply(call, rows * products, torch.bfloat16)
+        call.rows = chunks
 
     def _on_moe_init_routing_v2(self, call: Call) -> None:
         tokens, choices = call["expert_idx"].shape

@@ -1,9 +1,11 @@
-"""The device memory that fused infer attention works in, on a chip of 24 cube cores.
+"""The device memory that attention and the chunked delta rule work in, on 24 cube cores.
 
 The sizes are those of CANN ops-transformer, attention/common/op_host/arch22/fia_tiling_nonquant.cpp
-and fia_tiling_nonquant_mla.cpp, and of fused_infer_attention_score_tiling.cpp for plain TND.
+and fia_tiling_nonquant_mla.cpp, of fused_infer_attention_score_tiling.cpp for plain TND, and of
+chunk_gated_delta_rule_tiling.cpp.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,9 +18,11 @@ from vllm_ascend_mtp.simulator import runtime
 from vllm_ascend_mtp.simulator.operators.attention_contract import AttentionCall
 from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM
 from vllm_ascend_mtp.simulator.operators.contract import align
+from vllm_ascend_mtp.simulator.operators.delta_rule_chunked import CHUNK
 
 _ATTENTION = "npu_fused_infer_attention_score_v2"
 _QUERY = f"_{_ATTENTION}_get_max_workspace"
+_DELTA_RULE = "npu_chunk_gated_delta_rule"
 _CORES = 24
 _LIBRARY_BYTES = 16 << 20
 _SPLIT_FUSE_BYTES = _LIBRARY_BYTES + _CORES * 128 * 512 * 48
@@ -76,15 +80,29 @@ def _eager_bytes(
     return _tiled_bytes(head_dim, group * sizes.get("S", len(query)), keys)
 
 
-@runtime.own_time
-def _attend_in_a_workspace(keys: torch._C.DispatchKeySet, *args: Tensor, **kwargs: Any) -> Any:
+def _delta_rule_bytes(*tokens: Tensor, initial_state: Tensor, **_: Any) -> int:
+    """A core takes two chunks at a time, so the number of tokens does not matter."""
+    heads, value_width, key_width = initial_state.shape[1:]
+    between_stages = heads * 2 * CHUNK * (1 + 3 * key_width + 2 * value_width + CHUNK)
+    first_stage = 4 * CHUNK * (2 * CHUNK + 3 * key_width + value_width)
+    masks = 4 * CHUNK * CHUNK
+    floats = _CORES * (between_stages + first_stage + masks) + initial_state.numel()
+    return _LIBRARY_BYTES + 4 * floats
+
+
+def _in_a_workspace(name: str, size_of: Callable[..., int]) -> Callable[..., Any]:
     """The binding takes the workspace from the device's allocator for the length of the call."""
-    attention = getattr(torch.ops.npu, _ATTENTION).default
-    results = attention.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
-    if args[0].device.type == "npu":
-        size = max(_eager_bytes(*args, **kwargs), _SMALLEST_UNTOUCHED)
-        _untouched(size, torch.uint8, args[0].device)
-    return results
+
+    @runtime.own_time
+    def call(keys: torch._C.DispatchKeySet, *args: Tensor, **kwargs: Any) -> Any:
+        below = keys.remove(torch._C.DispatchKey.BackendSelect)
+        results = getattr(torch.ops.npu, name).default.redispatch(below, *args, **kwargs)
+        if args[0].device.type == "npu":
+            size = max(size_of(*args, **kwargs), _SMALLEST_UNTOUCHED)
+            _untouched(size, torch.uint8, args[0].device)
+        return results
+
+    return call
 
 
 @runtime.own_time
@@ -110,5 +128,6 @@ def _untouched(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 _library = torch.library.Library("npu", "IMPL")
-_library.impl(_ATTENTION, _attend_in_a_workspace, "BackendSelect", with_keyset=True)
+for _name, _size_of in ((_ATTENTION, _eager_bytes), (_DELTA_RULE, _delta_rule_bytes)):
+    _library.impl(_name, _in_a_workspace(_name, _size_of), "BackendSelect", with_keyset=True)
 _library.impl(_QUERY, _allocate_most, "PrivateUse1")
