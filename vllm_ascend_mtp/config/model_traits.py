@@ -9,13 +9,14 @@ from vllm_ascend_mtp.config.limits import GQA_HEAD_SIZES
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-QWEN_MTP_ARCHITECTURES = "Qwen3NextMTP", "Qwen3_5MTP", "Qwen3_5MoeMTP"
 MTP_ARCHITECTURES = (
     "DeepSeekMTPModel",
     "DeepseekV32MTPModel",
     "Glm4MoeMTPModel",
     "Glm4MoeLiteMTPModel",
-    *QWEN_MTP_ARCHITECTURES,
+    "Qwen3NextMTP",
+    "Qwen3_5MTP",
+    "Qwen3_5MoeMTP",
 )
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 

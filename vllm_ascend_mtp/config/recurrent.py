@@ -131,6 +131,12 @@ def _check_features(config: VllmConfig) -> None:
     ):
         if in_use:
             refuse(f"{flag} cannot be used with recurrent layers: {cause}", f"Remove {flag}")
+    description = getattr(config.quant_config, "description", None)
+    if config.speculative_config and description and description.is_rotated:
+        refuse(
+            "the checkpoint's states are rotated, and Qwen's MTP layer cannot turn them back",
+            "Quantize it without a rotation, or remove --speculative-config",
+        )
     if config.num_speculative_tokens >= MAX_RECURRENT_TOKENS:
         refuse(
             f"num_speculative_tokens is {config.num_speculative_tokens}, but the recurrent "

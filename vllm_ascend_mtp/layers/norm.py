@@ -6,7 +6,6 @@ from typing_extensions import override
 from vllm import ir
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.model_loader.weight_utils import (
-    composed_weight_loader,
     default_weight_loader,
 )
 
@@ -37,7 +36,7 @@ class AscendOffsetNorm(GemmaRMSNorm):
     @override
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
         super().__init__(hidden_size, eps)
-        self.weight.weight_loader = composed_weight_loader(default_weight_loader, lambda w: w + 1)
+        self.weight.weight_loader = lambda gain, held: default_weight_loader(gain, held.float() + 1)
         self.weight.dummy_weight_value = 1.0
 
     @override

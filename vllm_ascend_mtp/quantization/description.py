@@ -18,7 +18,11 @@ FUSED_PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+BESIDE_A_TOWER = "model.language_model."
+"""In place of `model.`, where a checkpoint also holds a vision tower."""
 # Scales for a quantized cache, which change no weight.
 _CACHE_TYPES = "C8", "FAQuant"
 
@@ -70,7 +74,7 @@ class Description:
                     "Use a checkpoint with a scale per channel",
                 )
             if part == "weight":
-                types[layer] = Type(value)
+                types[_as_text_model(layer)] = Type(value)
         if not isinstance(rotated := entries.get("is_rot_used", False), bool):
             refuse(f"is_rot_used in {DESCRIPTION} is {rotated!r}", "Make it true or false")
         marked = [name for name, value in entries.items() if value == "INT8_DYNAMIC"]
@@ -91,12 +95,12 @@ class Description:
         return cls.parse(entries)
 
     def type_of(self, layer: str) -> Type:
-        return self.types.get(layer, Type.FLOAT)
+        return self.types.get(_as_text_model(layer), Type.FLOAT)
 
     def parts_of(self, layer: str) -> list[str]:
         """The checkpoint's layers behind one of vLLM's."""
         parent, _, name = layer.rpartition(".")
-        if layer in self.types or name not in FUSED_PARTS:
+        if _as_text_model(layer) in self.types or name not in FUSED_PARTS:
             return [layer]
         return [f"{parent}.{part}" for part in FUSED_PARTS[name]]
 
@@ -114,6 +118,10 @@ class Description:
         if Type.FLOAT in types:
             return Form.FLOAT
         return Form.INT4 if types == {Type.W4A8_DYNAMIC} else Form.DYNAMIC
+
+
+def _as_text_model(name: str) -> str:
+    return name.replace(BESIDE_A_TOWER, "model.")
 
 
 def _layers_with(suffix: str, names: Iterable[str]) -> frozenset[str]:

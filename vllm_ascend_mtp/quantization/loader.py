@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
-from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES
+from vllm_ascend_mtp.config.model_traits import MTP_ARCHITECTURES, is_recurrent
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.quantization.checkpoint import DAMAGED, FLOATS, Checkpoint
 from vllm_ascend_mtp.quantization.config import LOAD_FORMAT, ModelSlimConfig
+from vllm_ascend_mtp.quantization.description import BESIDE_A_TOWER
 from vllm_ascend_mtp.quantization.manifest import needs_of
 from vllm_ascend_mtp.quantization.stored import Stored
 from vllm_ascend_mtp.quantization.strays import refuse_strays
@@ -47,6 +49,7 @@ class ModelSlimLoader(DefaultModelLoader):
     def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
         self._description = vllm_config.quant_config.description
         self._depth = vllm_config.model_config.hf_text_config.num_hidden_layers
+        self._is_qwen = is_recurrent(vllm_config.model_config)
         return super().create_model(vllm_config, *args, **kwargs)
 
     @override
@@ -82,9 +85,13 @@ class ModelSlimLoader(DefaultModelLoader):
         self._stands_for: dict[str, str] = {}
         layer = f"model.layers.{self._depth}"
         tables = {f"{layer}.embed_tokens.weight": _EMBEDDING, self._drafters_head: _HEAD}
-        for need in needs_of(model, self._description):
+        text = "model." if _EMBEDDING in checkpoint else BESIDE_A_TOWER
+        rename = partial(_qwens_name, text, drafts) if self._is_qwen else _deepseeks_name
+        for need in needs_of(model, self._description, rename, checkpoint):
             name = (
-                f"{layer}.embed_tokens.weight" if drafts and need.name == _EMBEDDING else need.name
+                f"{layer}.embed_tokens.weight"
+                if drafts and need.name == _EMBEDDING and not self._is_qwen
+                else need.name
             )
             if name in tables and name not in checkpoint:  # The target's will do.
                 self._stands_for[tables[name]], name = name, tables[name]
@@ -96,6 +103,8 @@ class ModelSlimLoader(DefaultModelLoader):
             checkpoint.require(_ROTATION, (width, width), FLOATS, "a rotation")
 
     def _is_ours(self, name: str, drafts: bool) -> bool:
+        if self._is_qwen:
+            return name.startswith("mtp.") == drafts and not name.startswith("model.visual.")
         index = int(found[1]) if (found := _LAYER.match(name)) else 0
         return index == self._depth if drafts else index < self._depth
 
@@ -121,6 +130,16 @@ class _RotatedDummyLoader(DummyModelLoader):
             _rotate_before_norm(model)
             model.has_own_lm_head = True
         super().load_weights(model, model_config)
+
+
+def _deepseeks_name(parameter: str) -> str:
+    return parameter.replace(".mtp_block.", ".")
+
+
+def _qwens_name(text_model: str, drafts: bool, parameter: str) -> str:
+    """The MTP layer has the target's embedding and head, and all else under `mtp.`."""
+    prefix = "mtp." if drafts and parameter != _EMBEDDING else text_model
+    return re.sub(r"^model\.", prefix, parameter)
 
 
 def _load_cache_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> None:

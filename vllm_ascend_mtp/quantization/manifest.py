@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,19 +29,26 @@ class Need:
         return self.name.removesuffix(".weight")
 
 
-def needs_of(model: torch.nn.Module, description: Description) -> Iterator[Need]:
+def needs_of(
+    model: torch.nn.Module, description: Description, rename: Callable[[str], str], held: Container
+) -> Iterator[Need]:
+    """`rename` gives a parameter's name in the checkpoint, whose tensors are `held`."""
     seen = set()
     for path, parameter in model.named_parameters():
         owner, _, _ = path.rpartition(".")
         module = model.get_submodule(owner)
-        name = path.replace(".mtp_block.", ".")
-        if isinstance(module, LinearBase) and not name.endswith("e_score_correction_bias"):
+        name = rename(path)
+        if name.endswith(".conv1d.weight"):
+            yield Need(name, (module.output_size, *parameter.shape[1:]))
+        elif name.endswith((".A_log", ".dt_bias")):
+            yield Need(name, (module.num_v_heads,))
+        elif isinstance(module, LinearBase) and not name.endswith("e_score_correction_bias"):
             if module not in seen:
                 yield from _linear_needs(name.rpartition(".")[0], module, description)
             seen.add(module)
         elif isinstance(module, RoutedExperts):
             if module not in seen:
-                yield from _expert_needs(module)
+                yield from _expert_needs(module, rename, held)
             seen.add(module)
         elif isinstance(module, VocabParallelEmbedding):
             yield Need(name, (module.org_vocab_size, *parameter.shape[1:]))
@@ -54,16 +61,25 @@ def _linear_needs(name: str, layer: Any, description: Description) -> Iterator[N
     if isinstance(layer, QKVParallelLinear):  # Its sizes count a head once for each rank's copy.
         keys = layer.total_num_kv_heads
         widths = [widths[0], keys * layer.head_size, keys * layer.v_head_size]
-    parts = description.parts_of(name)
+    parts = description.parts_of(name) if len(widths) > 1 else [name]
+    if len(widths) > len(parts) > 1:  # A recurrent layer's queries, keys and values are one.
+        widths = [sum(widths[:-1]), widths[-1]]
     form = getattr(layer.quant_method, "form", Form.FLOAT)
     for part, width in zip(parts, widths if len(parts) > 1 else [sum(widths)], strict=True):
         shape = width, layer.input_size
         yield Need(f"{part}.weight", shape, form, layer.bias is not None, parts[0])
 
 
-def _expert_needs(layer: RoutedExperts) -> Iterator[Need]:
+def _expert_needs(
+    layer: RoutedExperts, rename: Callable[[str], str], held: Container
+) -> Iterator[Need]:
     shape = layer.moe_config.intermediate_size, layer.moe_config.hidden_dim
     shapes, forms = {"w13": shape, "w2": shape[::-1]}, getattr(layer.quant_method, "forms", {})
+    if f"{(stack := rename(layer.layer_name))}.gate_up_proj" in held:  # Left as Qwen3.5 has them.
+        experts = layer.moe_config.num_logical_experts
+        yield Need(f"{stack}.gate_up_proj", (experts, 2 * shape[0], shape[1]))
+        yield Need(f"{stack}.down_proj", (experts, *shapes["w2"]))
+        return
     for matrix, names in projections(layer).items():
         for name in names:
-            yield Need(f"{name}.weight", shapes[matrix], forms.get(matrix, Form.FLOAT))
+            yield Need(f"{rename(name)}.weight", shapes[matrix], forms.get(matrix, Form.FLOAT))

@@ -153,6 +153,7 @@ _TABLE = [
     _float_only("log_softmax", "ops-nn/activation/log_softmax_v2"),
     _float_only("sigmoid", "ops-nn/activation/sigmoid"),
     _float_only("silu", "ops-nn/activation/swish"),
+    _float_only("softplus", "ops-nn/activation/softplus_v2"),
     _float_only("gelu", "ops-nn/activation/gelu"),
     _float_only("relu", "ops-nn/activation/relu"),
 ]

@@ -19,7 +19,7 @@ _BY_ENTRY = {
     "copy": "fill zero arange",
     "arithmetic": (
         "add sub rsub mul div floor_divide remainder fmod pow neg abs sign round floor ceil"
-        " cos erf exp log log1p reciprocal rsqrt sin sqrt tanh sigmoid silu gelu relu"
+        " cos erf exp log log1p reciprocal rsqrt sin sqrt tanh sigmoid silu softplus gelu relu"
         " bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or logical_not"
     ),
     "compare": (
