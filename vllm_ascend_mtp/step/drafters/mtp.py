@@ -22,7 +22,7 @@ class MtpDrafter(Drafter):
     def __init__(self, context: StepContext, forward: Forward) -> None:
         super().__init__(context)
         self._model = context.draft_model
-        if hasattr(self._model, "lm_head"):  # Qwen's.
+        if hasattr(self._model, "logits_processor"):  # Qwen's.
             self._head, self._logits = self._model.lm_head, self._model.logits_processor
         else:
             (layer,) = self._model.model.layers.values()
