@@ -185,11 +185,14 @@ class Server:
             return list(pool.map(lambda job: (job[0], self.generate(*job, **options)), jobs))
 
     def metric(self, name):
+        return sum(self.metrics(name))
+
+    def metrics(self, name):
         text = requests.get(f"{self.url}/metrics", timeout=60).text
         samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
         values = [sample.value for sample in samples if sample.name == f"vllm:{name}"]
         assert values, f"no metric {name}"
-        return sum(values)
+        return values
 
     def rpc(self, method, *args):
         reply = self.post("/collective_rpc", method=method, args=args)
