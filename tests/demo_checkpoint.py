@@ -13,6 +13,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from vllm_ascend_mtp import cli
+from vllm_ascend_mtp.tools.commands.demo_model import HYBRIDS
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RECIPES = {
@@ -23,6 +24,12 @@ RECIPES = {
     "page-parser": (
         *(f"tools/demo/parser_{name}" for name in ("examples", "training")),
         *(f"reference/parser/{name}" for name in ("checkpoint", "model", "pages", "tokens")),
+    ),
+    "qwen3.5": (
+        *(f"tools/demo/hybrid/{name}" for name in ("model", "channels", "training", "families")),
+        *(f"tools/demo/hybrid/{name}_weights" for name in ("initial", "recurrent", "attention")),
+        *(f"reference/hybrid/{name}" for name in ("language", "tokens", "drafter")),
+        *(f"reference/{name}" for name in ("language", "vocabulary")),
     ),
 }
 _scratch = tempfile.TemporaryDirectory()
@@ -44,7 +51,8 @@ def trained(family):
 def derived(family, quantized=None, cache_scales=False):
     """Another family's demo model, which takes seconds to compute."""
     directory = Path(_scratch.name, f"{family}-{quantized}{'-scaled' * cache_scales}")
-    flags = ["--family", family, "--base", str(trained("deepseek-v3"))]
+    base = trained("qwen3.5" if family in HYBRIDS else "deepseek-v3")
+    flags = ["--family", family, "--base", str(base)]
     flags += ["--quantize", quantized] if quantized else []
     flags += ["--cache-scales"] * cache_scales
     if not directory.exists():

@@ -38,15 +38,8 @@ class Drafter(DecoderLayer):
 
     @classmethod
     def load(cls, directory: Path, config: Config) -> Self:
-        prefix = f"model.layers.{config.num_hidden_layers}."
-        weights: dict[str, Tensor] = {}
-        for path in directory.glob("*.safetensors"):
-            with safe_open(path, framework="pt") as shard:
-                names = [name for name in shard.offset_keys() if name.startswith(prefix)]
-                weights |= {name.removeprefix(prefix): shard.get_tensor(name) for name in names}
-        if not weights:
-            raise ValueError(f"{directory} has no MTP layer ({prefix}*), so it cannot draft.")
         drafter = cls(config)
+        weights = read_tensors(directory, f"model.layers.{config.num_hidden_layers}.")
         drafter.load_state_dict(weights)
         return drafter
 
@@ -114,6 +107,18 @@ class Drafter(DecoderLayer):
         x = self.input_layernorm(rows)
         queries = indexer.queries(self.self_attn.query_latent(x), positions)
         return ~indexer.choose(x, _match(queries, index_keys), unseen)
+
+
+def read_tensors(directory: Path, prefix: str) -> dict[str, Tensor]:
+    """The MTP layer's tensors, named without their `prefix`."""
+    weights: dict[str, Tensor] = {}
+    for path in directory.glob("*.safetensors"):
+        with safe_open(path, framework="pt") as shard:
+            names = [name for name in shard.offset_keys() if name.startswith(prefix)]
+            weights |= {name.removeprefix(prefix): shard.get_tensor(name) for name in names}
+    if not weights:
+        raise ValueError(f"{directory} has no MTP layer ({prefix}*), so it cannot draft.")
+    return weights
 
 
 def _match(queries: Tensor, keys: list[Tensor]) -> Tensor:

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from vllm_ascend_mtp.reference.drafter import Drafter
+from vllm_ascend_mtp.reference.hybrid.drafter import HybridDrafter
 
 # In logits. docs/judge.md has the measurements behind it.
 MARGIN = 0.25
@@ -59,7 +60,7 @@ class Verdict:
 class Judge:
     """The target is `transformers`' own, so any causal model will do.
 
-    Drafts need a DeepSeek or a GLM.
+    Drafts need a DeepSeek, a GLM, a Qwen3.5 or a Qwen3-Next.
     """
 
     def __init__(self, model: str | Path, margin: float = MARGIN) -> None:
@@ -68,10 +69,12 @@ class Judge:
         self.target = _load_quietly(model)
 
     @cached_property
-    def drafter(self) -> Drafter:
+    def drafter(self) -> Drafter | HybridDrafter:
         directory = Path(self.model)
         if not directory.is_dir():
             directory = Path(snapshot_download(str(self.model), allow_patterns="*.safetensors"))
+        if self.target.config.model_type.startswith(("qwen3_5", "qwen3_next")):
+            return HybridDrafter.load(directory, self.target)
         return Drafter.load(directory, self.target.config)
 
     def verdict(

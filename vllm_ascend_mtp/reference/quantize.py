@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vllm_ascend_mtp.reference import rotation
+from vllm_ascend_mtp.reference.hybrid.drafter import PREFIX
+from vllm_ascend_mtp.reference.hybrid.experts import unstacked
 from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.reference.language import prompt_ids, random_request
 
@@ -28,7 +30,10 @@ KINDS = {
     "W8A8_MIX": ("W8A8_MIX", "W8A8_DYNAMIC", "W8A8_DYNAMIC"),
     "W4A8_DYNAMIC": ("W8A8_DYNAMIC", "W4A8_DYNAMIC", "W8A8_DYNAMIC"),
 }
-_LEFT_FLOAT = "kv_b_proj", "wk", "weights_proj", "gate"
+_LEFT_FLOAT = "kv_b_proj", "wk", "weights_proj", "gate", "linear_fc2"
+# Of a recurrent layer, those recipes quantize only the projections to q, k, v and z.
+_ATTENTION = r"\.self_attn\.|\.in_proj_(qkv|z)"
+_PLACES = _ATTENTION, r"\.experts\.", r"\.mlp\.|\.visual\.blocks\."
 _STATIC = "W8A8", "W8A8_MIX"
 _FOR_MINDIE = re.compile(r"layernorm\.(bias|module\.)|\.fa_[qkv]\.")
 
@@ -56,8 +61,12 @@ def quantize(
     """
     if kind not in KINDS:
         raise ValueError(f"The kind {kind!r} is not one of {', '.join(KINDS)}.")
-    config, original = json.loads((source / "config.json").read_bytes()), _read(source)
-    drafter = f"model.layers.{config['num_hidden_layers']}."
+    # ModelSlim stores experts one by one, however the original has them.
+    config, original = json.loads((source / "config.json").read_bytes()), unstacked(_read(source))
+    hybrid = any(name.startswith(PREFIX) for name in original)
+    if hybrid and (rotate or mindie_format or cache_scales):
+        raise ValueError("rotate, mindie_format and cache_scales need a DeepSeek or a GLM.")
+    drafter = PREFIX if hybrid else f"model.layers.{config['num_hidden_layers']}."
     chosen = {
         layer: _type_of(layer, kind, types or {})
         for layer in _matrices(original)
@@ -158,8 +167,8 @@ def _type_of(layer: str, kind: str, overrides: Mapping[str, str]) -> str:
     if matches:
         return matches[-1]
     if not layer.endswith(_LEFT_FLOAT):
-        for place, type_ in zip((".self_attn.", ".experts.", ".mlp."), KINDS[kind], strict=True):
-            if place in layer:
+        for place, type_ in zip(_PLACES, KINDS[kind], strict=True):
+            if re.search(place, layer):
                 return type_
     return "FLOAT"
 
@@ -242,7 +251,8 @@ def _calibrate(source: Path, tensors: Tensors, layers: list[str], drafter: str) 
             gated, lifted = (rows(n) @ tensors[f"{n}.weight"].float().T for n in (gate, up))
             return functional.silu(gated) * lifted
         # Layers that read one norm get one range, which lets an engine fuse them.
-        return torch.cat(seen[rotation.norm_before(layer) or layer])
+        module = rotation.norm_before(layer) or layer
+        return torch.cat(seen[module.replace("model.language_model.", "model.")])
 
     return {layer: rows(layer) for layer in layers}
 

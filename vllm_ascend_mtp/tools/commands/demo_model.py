@@ -7,18 +7,24 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
 from vllm_ascend_mtp.tools.commands import CommandError
 
+if TYPE_CHECKING:
+    from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
+
 SUMMARY = "train a small model with an MTP layer on the CPU, in a few minutes"
 PARSER = "page-parser"
+HYBRIDS = "qwen3.5", "qwen3.5-moe", "qwen3.5-parser", "qwen3-next"
 FAMILIES = (
     *("deepseek-v3", "deepseek-v3-wide", "deepseek-v3-skewed"),
     *("deepseek-v3.2", "deepseek-v3.2-wide"),
     *("glm-4", "glm-4-lite", "glm-5.2", "glm-5.2-wide"),
     PARSER,
+    *HYBRIDS,
 )
 DENSE_MLA = "deepseek-v3", "deepseek-v3-wide", "glm-4-lite"
 MARKUPS = "deepseek-v3", "deepseek-v3.1", "deepseek-v3.2", "glm"
@@ -34,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base",
         metavar="DEMO",
         type=Path,
-        help="a deepseek-v3 demo to compute the model from, in place of training one",
+        help="a trained demo to compute the model from: qwen3.5 for the Qwen families, "
+        "and deepseek-v3 for the others",
     )
     parser.add_argument(
         "--chat", choices=MARKUPS, help="make it think and call a tool, in this model's markup"
@@ -58,20 +65,23 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(
             f"{PARSER} is trained by itself, and takes no --base or --quantize, nor --chat."
         )
+    if arguments.family in HYBRIDS and arguments.chat:
+        raise CommandError(f"--chat is for the DeepSeek and GLM demos, not {arguments.family}.")
     if arguments.cache_scales and not (arguments.quantize and arguments.family in DENSE_MLA):
         raise CommandError(f"--cache-scales needs --quantize, and one of {', '.join(DENSE_MLA)}.")
     # On a busy machine, threads that spin while they wait make training many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    write = _write_hybrid if arguments.family in HYBRIDS else _write_storyteller
     with _whole_or_nothing(arguments.directory) as staging:
         if arguments.family == PARSER:
             _write_parser(staging)
         elif arguments.quantize is None:
-            _write_storyteller(arguments, staging)
+            write(arguments, staging)
         else:
             from vllm_ascend_mtp.reference.quantize import quantize
 
             with tempfile.TemporaryDirectory(dir=staging.parent) as in_bf16:
-                _write_storyteller(arguments, Path(in_bf16))
+                write(arguments, Path(in_bf16))
                 quantize(
                     Path(in_bf16), staging, arguments.quantize, cache_scales=arguments.cache_scales
                 )
@@ -88,23 +98,41 @@ def _write_parser(directory: Path) -> None:
 
 def _write_storyteller(arguments: argparse.Namespace, directory: Path) -> None:
     from vllm_ascend_mtp.tools.demo.chat import add_chat
-    from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint, write_checkpoint
+    from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
     from vllm_ascend_mtp.tools.demo.families import convert
     from vllm_ascend_mtp.tools.demo.model import CONFIG
     from vllm_ascend_mtp.tools.demo.training import train
 
     if (base := arguments.base) is None:
         write_checkpoint(train(), directory)
-    try:
-        model = Checkpoint.read(base or directory)
-    except (FileNotFoundError, ValueError, SafetensorError) as error:
-        raise CommandError(f"--base {base} cannot be read as a demo model: {error}") from error
-    if model.config != CONFIG:
-        raise CommandError(f"--base {base} is not the demo model of the deepseek-v3 family.")
+    model = _read_base(base or directory, "deepseek-v3", CONFIG)
     convert(model, arguments.family)
     if arguments.chat:
         add_chat(model, arguments.chat)
     model.write(directory)
+
+
+def _write_hybrid(arguments: argparse.Namespace, directory: Path) -> None:
+    from vllm_ascend_mtp.tools.demo.hybrid.families import WITH_TOWER, text_tensors, write_family
+    from vllm_ascend_mtp.tools.demo.hybrid.training import train
+
+    if arguments.base is None:
+        tensors = train().checkpoint_tensors()
+    else:
+        tensors = text_tensors(_read_base(arguments.base, HYBRIDS[0], WITH_TOWER))
+    write_family(tensors, arguments.family, directory)
+
+
+def _read_base(base: Path, family: str, config: dict[str, Any]) -> "Checkpoint":
+    from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
+
+    try:
+        model = Checkpoint.read(base)
+    except (FileNotFoundError, ValueError, SafetensorError) as error:
+        raise CommandError(f"--base {base} cannot be read as a demo model: {error}") from error
+    if model.config != config:
+        raise CommandError(f"--base {base} is not the demo model of the {family} family.")
+    return model
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from vllm_ascend_mtp.reference import vocabulary
 from vllm_ascend_mtp.reference.layers import Config
 from vllm_ascend_mtp.tools.demo.model import CONFIG, DemoModel
 
-_STORED_IN_FP32 = "e_score_correction_bias", "indexer.k_norm.weight", "indexer.k_norm.bias"
+_STORED_IN_FP32 = "e_score_correction_bias", "indexer.k_norm.weight", "indexer.k_norm.bias", "A_log"
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Checkpoint:
         generation = {"bos_token_id": vocabulary.BOS, "eos_token_id": vocabulary.EOS}
         for name, content in (("config.json", self.config), ("generation_config.json", generation)):
             (directory / name).write_text(json.dumps(content, indent=2) + "\n")
-        longest = self.config["max_position_embeddings"]
+        longest = self.config.get("text_config", self.config)["max_position_embeddings"]
         (self.tokenizer or vocabulary.build_tokenizer(longest)).save_pretrained(directory)
 
     def parsed_config(self) -> Config:
