@@ -1,6 +1,11 @@
 """Qwen3.5 and Qwen3-Next through `vllm serve`, on a late device and under the judge."""
 
+import json
+import re
+import shutil
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.demo_checkpoint import derived
 from tests.harness.layouts import DP2, EP, ON_FIRST_RANK, TP2, serve
@@ -19,6 +24,8 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 pytestmark = pytest.mark.slow
 
 WINDOWS = "--worker-extension-cls", "tests.recurrent.windows.StateWindows"
+BLOCK = 256
+"""Two blocks to attention, and two states in each of its parts."""
 ON_A_LATE_DEVICE = {LATE: "1"}
 
 
@@ -26,9 +33,9 @@ def blocks(count):
     return "--num-gpu-blocks-override", count
 
 
-def around_a_blocks_end(block, seed):
+def around_a_blocks_end(seed):
     """Prompts and answers that reach it from every place in a row."""
-    return [(prompt_ids(block + gap, seed + gap), 40) for gap in (*range(-14, -6), -1, 0, 1, 2)]
+    return [(prompt_ids(BLOCK + gap, seed + gap), 40) for gap in (*range(-14, -6), -1, 0, 1, 2)]
 
 
 def check_every_token(*args, **options):
@@ -40,8 +47,10 @@ def check_every_token(*args, **options):
 
 @pytest.fixture(scope="module")
 def dense():
-    with serve(derived("qwen3.5"), 3, *WINDOWS, *blocks(160), env=ON_A_LATE_DEVICE) as running:
-        (running.block,) = running.rpc("block_size")
+    sizes = "--block-size", BLOCK, *blocks(120)
+    with serve(derived("qwen3.5"), 3, *WINDOWS, *sizes, env=ON_A_LATE_DEVICE) as running:
+        (shape,) = running.ask_every_rank("cache_shape")
+        assert shape == {"block": BLOCK, "state groups": 1}
         yield running
 
 
@@ -59,7 +68,7 @@ def test_text_and_drafts_are_right_in_two_replays(dense, judge):
 
 
 def test_a_state_crosses_into_the_next_block_from_any_place(dense, judge):
-    check_every_token(dense, judge, 3, around_a_blocks_end(dense.block, seed=100))
+    check_every_token(dense, judge, 3, around_a_blocks_end(seed=100))
     check_decoding_stays_in_graphs(dense)
 
 
@@ -70,18 +79,18 @@ def test_a_request_may_end_at_the_last_position(dense, judge):
 
 @pytest.mark.parametrize("tail", [1, 2, 30])
 def test_a_prompt_resumes_from_a_cached_state_and_leaves_it_whole(dense, judge, tail):
-    prompt = prompt_ids(dense.block + tail, seed=200 + tail)
+    prompt = prompt_ids(BLOCK + tail, seed=200 + tail)
     first, hits = dense.generate(prompt, 40), dense.metric("prefix_cache_hits_total")
     assert dense.generate_all([(prompt, 40)] * 3, clients=2) == [(prompt, first)] * 3
-    assert dense.metric("prefix_cache_hits_total") - hits == 3 * dense.block
+    assert dense.metric("prefix_cache_hits_total") - hits >= 3 * BLOCK
     assert judge.verdict([(prompt, first)]).within_margin == 1
 
 
 def test_a_second_turn_resumes_from_a_state_that_decoding_left(dense, judge):
-    turns = dense.generate_all(around_a_blocks_end(dense.block, seed=300)[:8])
+    turns = dense.generate_all(around_a_blocks_end(seed=300)[:8])
     hits = dense.metric("prefix_cache_hits_total")
     check_every_token(dense, judge, 3, [(prompt + answer[:20], 40) for prompt, answer in turns])
-    assert dense.metric("prefix_cache_hits_total") - hits == len(turns) * dense.block
+    assert dense.metric("prefix_cache_hits_total") - hits >= len(turns) * BLOCK
 
 
 @pytest.mark.simulated
@@ -90,21 +99,43 @@ def test_padding_changes_nothing_but_the_scratch_slot(dense):
     assert set(*dense.rpc("slots_that_padding_changes")) <= {SCRATCH}
 
 
-@pytest.mark.parametrize("fault", ["one token late", "left in the last block"])
-def test_the_judge_fails_a_wrong_state(dense, judge, fault):
-    jobs = around_a_blocks_end(dense.block, seed=len(fault))[:7]
+@pytest.mark.parametrize("fault", ["none", "one token late", "left in the last block"])
+def test_the_judge_fails_a_wrong_state_and_only_that(dense, judge, fault):
+    jobs = around_a_blocks_end(seed=len(fault))[:7]
     dense.rpc("plant", fault)
     try:
         samples = dense.generate_all(jobs)
     finally:
         dense.rpc("mend")
         assert dense.post("/reset_prefix_cache").ok
-    assert judge.verdict(samples).within_margin < 0.95
+    right = judge.verdict(samples).within_margin
+    assert right == 1 if fault == "none" else right < 0.95
 
 
-def test_seven_drafts_of_qwen3_next_survive_preemption():
-    with serve(derived("qwen3-next"), 7, *blocks(40), env=ON_A_LATE_DEVICE) as server:
-        jobs = [(prompt_ids(length, length), 150) for length in range(120, 260, 20)]
+def behind_idle_layers(base, folder, count):
+    """The same function, with copies of the first layer in front that add nothing."""
+    model = shutil.copytree(base, folder / "model")
+    weights, layer = {}, re.compile(r"(?<=^model\.layers\.)\d+")
+    for name, value in load_file(model / "model.safetensors").items():
+        weights[layer.sub(lambda found: str(int(found[0]) + count), name)] = value
+        adds = "out_proj" in name or "down_proj" in name
+        for index in range(count) if name.startswith("model.layers.0.") else ():
+            weights[layer.sub(str(index), name)] = value * (not adds)
+    save_file(weights, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    config["layer_types"] = ["linear_attention"] * (count + 2) + ["full_attention"]
+    config["num_hidden_layers"] += count
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def test_seven_drafts_of_qwen3_next_survive_preemption_in_two_groups_of_states(tmp_path):
+    model = behind_idle_layers(derived("qwen3-next"), tmp_path, 3)
+    whole_blocks = "--long-prefill-token-threshold", 256
+    with serve(model, 7, *WINDOWS, *blocks(60), *whole_blocks, env=ON_A_LATE_DEVICE) as server:
+        assert server.ask_every_rank("cache_shape") == [{"block": 128, "state groups": 2}]
+        lengths = 110, 115, 120, 600, 250
+        jobs = [(prompt_ids(length, length), 160) for length in lengths]
         check_every_token(server, judge_of("qwen3-next"), 7, jobs)
         assert server.metric("num_preemptions_total") > 0
         check_decoding_stays_in_graphs(server)

@@ -14,14 +14,16 @@ def _one_token_late(*args, stock=torch_npu.npu_recurrent_gated_delta_rule, **opt
 
 
 FAULTS = {
+    "none": (RecurrentStates, "_follow", RecurrentStates._follow),
     "one token late": (torch_npu, "npu_recurrent_gated_delta_rule", _one_token_late),
     "left in the last block": (RecurrentStates, "_follow", lambda *args: None),
 }
 
 
 class StateWindows:
-    def block_size(self):
-        return self.cache_config.block_size
+    def cache_shape(self):
+        _, *groups = self.model_runner.kv_cache_config.kv_cache_groups
+        return {"block": self.cache_config.block_size, "state groups": len(groups)}
 
     @torch.inference_mode()
     def slots_that_padding_changes(self):
