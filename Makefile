@@ -8,7 +8,7 @@ COMPILE_BYTECODE ?= 1
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 TWO_AT_ONCE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo-parser serve lint quick test test-npu bench estimates fit matrix matrix-plan soak
+.PHONY: install demo-parser demo-hybrid serve lint quick test test-npu bench estimates fit matrix matrix-plan soak
 
 install: $(VENV)/installed
 
@@ -34,6 +34,9 @@ $(DEMO)/config.json: | install
 
 demo-parser: install
 	$(BIN)/python -m tests.demo_checkpoint page-parser
+
+demo-hybrid: install
+	$(BIN)/python -m tests.demo_checkpoint qwen3.5
 
 serve: install $(DEMO)/config.json
 	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/vllm serve $(DEMO) --served-model-name demo \

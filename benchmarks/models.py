@@ -117,3 +117,105 @@ GLM_52 = GLM_5 | {
     "moe_router_dtype": "float32",
     "index_share_for_mtp_iteration": True,
 }
+
+# Three recurrent layers to each one of full attention.
+_HYBRID = {
+    "dtype": "bfloat16",
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 262144,
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+}
+
+QWEN3_NEXT_80B_A3B = _HYBRID | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "partial_rotary_factor": 0.25,
+    "rope_theta": 10000000,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+}
+
+
+def _qwen35(**sizes: int) -> dict[str, object]:
+    """These sizes have the same vision tower, apart from the width of its output."""
+    moe = "num_experts" in sizes
+    model_type = "qwen3_5_moe" if moe else "qwen3_5"
+    text = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 248320,
+        "attn_output_gate": True,
+        "mamba_ssm_dtype": "float32",
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000000,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+    }
+    return {
+        "architectures": [f"Qwen3_5{'Moe' * moe}ForConditionalGeneration"],
+        "model_type": model_type,
+        "tie_word_embeddings": False,
+        "text_config": _HYBRID | text | sizes,
+        "vision_config": {
+            "depth": 27,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_heads": 16,
+            "out_hidden_size": sizes["hidden_size"],
+            "deepstack_visual_indexes": [],
+        },
+    }
+
+
+QWEN35_27B = _qwen35(
+    hidden_size=5120,
+    intermediate_size=17408,
+    num_hidden_layers=64,
+    num_attention_heads=24,
+    num_key_value_heads=4,
+    linear_num_value_heads=48,
+)
+
+QWEN35_35B_A3B = _qwen35(
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    linear_num_value_heads=32,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
+
+QWEN35_397B_A17B = _qwen35(
+    hidden_size=4096,
+    num_hidden_layers=60,
+    num_attention_heads=32,
+    num_key_value_heads=2,
+    linear_num_value_heads=64,
+    num_experts=512,
+    num_experts_per_tok=10,
+    moe_intermediate_size=1024,
+    shared_expert_intermediate_size=1024,
+)
