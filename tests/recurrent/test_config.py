@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from vllm.config import KVTransferConfig
 
 from benchmarks.models import QWEN35_27B, QWEN35_35B_A3B, QWEN35_397B_A17B
 from tests.startup.test_refusals import configure, drafts
@@ -43,7 +44,7 @@ def test_a_published_checkpoint_is_served_as_a_text_model(configured):
     assert not configured(language_model_only=True).model_config.is_multimodal_model
 
 
-TRANSFER = {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}
+TRANSFER = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_consumer")
 
 
 @pytest.mark.parametrize(

@@ -141,14 +141,14 @@ def test_seven_drafts_of_qwen3_next_survive_preemption_in_two_groups_of_states(t
         check_decoding_stays_in_graphs(server)
 
 
-def test_rows_may_change_their_width_without_a_prefix_cache(judge):
+def test_rows_may_change_their_width_in_w8a8_without_a_prefix_cache():
     schedule = mtp(3, num_speculative_tokens_per_batch_size=[[1, 2, 3], [3, 4, 1], [5, 7, 0]])
     flags = *schedule, *CHUNKED, "--no-enable-prefix-caching"
-    with Server(derived("qwen3.5"), *flags, env=ON_A_LATE_DEVICE) as server:
+    with Server(derived("qwen3.5", "W8A8"), *flags, env=ON_A_LATE_DEVICE) as server:
         server.rpc("watch_drafts")
         samples = server.generate_all([(prompt_ids(3 * n, n), 25 * n) for n in range(1, 8)])
         assert {len(drafts) for _, drafts in server.rpc("watched_drafts")[0]} == {0, 1, 3}
-    assert judge.verdict(samples).within_margin == 1
+    assert judge_of("qwen3.5", "W8A8").verdict(samples).within_margin == 1
 
 
 @pytest.mark.ranks

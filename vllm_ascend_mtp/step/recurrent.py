@@ -46,8 +46,8 @@ class RecurrentStates:
         requests = context.states.max_num_reqs
         self._rings = self._upload(np.zeros(requests))
         """For each request, the first column of the ring that its last step used."""
-        self._earliest_rings, self._widths = np.zeros((2, requests), np.int64)
-        """What the host knows of that ring."""
+        self._earliest, self._widths = np.zeros((2, requests), np.int64)
+        """The host's lower bound on where that step's row began, and the row's width."""
 
     def before_step(self, batch: Batch, width: int) -> None:
         """Moves a state to its new ring when a request enters a block, or its rows change width."""
@@ -55,14 +55,13 @@ class RecurrentStates:
         starts = batch.computed + batch.leading
         if is_prompt.any():
             self._begin_prompts(batch, starts // size)
-        # The host is a step ahead, and has counted all of that step's drafts as accepted.
-        may_move = (starts // size > self._earliest_rings[indices]) | (
-            self._widths[indices] != width
-        )
+        earliest = self._earliest[indices]
+        may_move = (starts // size > earliest // size) | (self._widths[indices] != width)
         if (moving := indices[may_move & ~is_prompt]).size:
             self._follow(moving, width)
-        unsure = (self._context.width - 1) * ~is_prompt
-        self._earliest_rings[indices] = (starts - unsure).clip(min=0) // size
+        # The host is a step ahead, and has counted all of that step's drafts as accepted.
+        earliest = np.maximum(earliest + 1, starts - (self._context.width - 1))
+        self._earliest[indices] = np.where(is_prompt, starts, earliest)
         self._widths[indices] = width
 
     def plan_rows(self, rows: StepBuffers) -> RecurrentPlan:
