@@ -11,6 +11,7 @@ from conformance.checks.uses import uses_in
 TEST_FILES = {
     "npu_add_rms_norm": "npu_add_rms_norm",
     "npu_attention_update": "npu_attention_update",
+    "npu_chunk_gated_delta_rule": "npu_chunk_gated_delta_rule",
     "npu_dequant_swiglu_quant": "npu_dequant_swiglu_quant",
     "npu_dynamic_quant": "npu_dynamic_quant",
     "npu_fused_infer_attention_score_v2": "npu_fused_infer_attention_score_v2",
@@ -24,6 +25,7 @@ TEST_FILES = {
     "npu_moe_init_routing_v2": "npu_moe_init_routing_v2",
     "npu_quant_matmul": "npu_quant_matmul",
     "npu_quantize": "npu_quantize",
+    "npu_recurrent_gated_delta_rule": "npu_recurrent_gated_delta_rule",
     "npu_rms_norm": "npu_rms_norm",
     "npu_rotary_mul": "npu_rotary_mul",
     "npu_scatter_nd_update_": "npu_scatter_nd_update",

@@ -108,6 +108,20 @@ def test_another_ranks_expert_that_is_counted(tamper):
     assert "is off by" in result_of("experts, some on this rank").detail
 
 
+def test_a_recurrent_step_that_ignores_the_accepted_count(tamper):
+    tamper("npu_recurrent_gated_delta_rule", lambda _, kwargs: kwargs.pop("num_accepted_tokens"))
+    assert "is off by" in result_of("delta rule by token, 4 x 4").detail
+
+
+def test_chunks_that_are_right_only_for_the_gates_on_the_vendors_page(tamper):
+    def clamp(_, kwargs):
+        kwargs["g"] = kwargs["g"].clamp(min=-1)
+
+    tamper("npu_chunk_gated_delta_rule", clamp)
+    assert result_of("delta rule by chunk, gates down to -0.1").status == "ok"
+    assert "is off by" in result_of("delta rule by chunk, gates down to -30").detail
+
+
 @pytest.mark.simulated
 def test_a_driver_that_runs_out_of_streams(monkeypatch):
     from vllm_ascend_mtp.simulator import runtime

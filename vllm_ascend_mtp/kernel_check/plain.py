@@ -1,5 +1,6 @@
 """What the fused operators should compute, in fp32 on the host."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,3 +63,15 @@ def attend(
     total = weights.sum(-1, keepdim=True) + torch.as_tensor(zeros)[..., None, None, None]
     out = torch.einsum("...qngk,...knd->...qngd", weights / total, value)
     return out.flatten(-3, -2), total.flatten(-3, -2)
+
+
+def delta_rule(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, gate: Tensor, beta: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each token of one sequence, its output and the `[heads, Dv, Dk]` state after it."""
+    query, key = (part.repeat_interleave(len(state) // key.shape[1], 1) for part in (query, key))
+    for q, k, v, g, b in zip(query, key, value, gate, beta, strict=True):
+        state = state * g.exp()[:, None, None]
+        correction = b[:, None] * (v - torch.einsum("hvk,hk->hv", state, k))
+        state = state + torch.einsum("hv,hk->hvk", correction, k)
+        yield torch.einsum("hvk,hk->hv", state, q) * q.shape[-1] ** -0.5, state

@@ -34,6 +34,9 @@ _PREFILL = {"heads": (2, 2), "widths": (128, 64), "layout": "TND", "queries": (2
     gqa_drafts=_GQA | {"mask": "causal"},
     gqa_masked_drafts=_GQA | {"mask": "full"},
     gqa_prefill=_PREFILL | {"heads": (6, 2), "widths": (128, 0), "mask": "causal"},
+    wide_gqa_decode=_GQA | {"widths": (256, 0), "queries": (1, 1, 1)},
+    wide_gqa_masked_drafts=_GQA | {"widths": (256, 0), "mask": "full"},
+    wide_gqa_prefill=_PREFILL | {"heads": (6, 2), "widths": (256, 0), "mask": "causal"},
 )
 def attention(
     cann: ModuleType,

@@ -33,11 +33,12 @@ class Decode:
     dtype: torch.dtype = torch.bfloat16
     heads_first: bool = False
     """The layout of results when one rank has all of DeepSeek's heads."""
+    gqa_head_size: int = 128
 
     def case(self) -> Case:
         name = f"{self.model} decode, {self.form}, {self.requests} x {self.width}"
         name += ", DCP" * self.shard + ", fp16" * (self.dtype == torch.float16)
-        name += ", heads first" * self.heads_first
+        name += ", heads first" * self.heads_first + ", heads of 256" * (self.gqa_head_size == 256)
         if self.form == "masked":
             return Case(name, self.inputs, self.run, self.reference, ("acl",), _USE_EXACT)
         return Case(name, self.inputs, self.run, self.reference)
@@ -58,7 +59,8 @@ class Decode:
             queries = {"query": half(*rows, 512), "query_rope": half(*rows, 64)}
             widths = {"key": 512, "key_rope": 64}
         else:
-            queries, widths = {"query": half(*rows, 128)}, {"key": 128, "value": 128}
+            size = self.gqa_head_size
+            queries, widths = {"query": half(*rows, size)}, {"key": size, "value": size}
         length = self.width if self.form == "own tokens" else _CAPACITY
         # What lies past a request's end is loud, so that it cannot leak in unnoticed.
         stale = (torch.arange(length) >= seen[:, -1:])[:, :, None, None]
@@ -159,6 +161,9 @@ CASES = [
         *_forms("MLA"),
         *_forms("GQA"),
         Decode("GQA", "masked", 1, dtype=torch.float16),
+        Decode("GQA", "masked", 1, gqa_head_size=256),
+        Decode("GQA", "masked", 4, gqa_head_size=256),
+        Decode("GQA", "causal", 4, gqa_head_size=256),
         Decode("MLA", "masked", 4, heads_first=True),
         Decode("MLA", "causal", 4, heads_first=True),
         # A prompt's absorbed rows.

@@ -11,7 +11,7 @@ from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
 from vllm_ascend_mtp.tools.doctor.cases.formulas import attend, joined
 
 _HEADS, _SCALE = 4, 0.2
-_WIDE = "256-wide MLA"
+_WIDE_MODELS = "256-wide MLA", "256-wide GQA"
 _QUERIES = [150, 17]
 # Under PCP a piece of a prompt also attends to the step's tokens before it.
 _KEYS = {"own tokens": _QUERIES, "cached context": [130, 600], "a later piece": [750, 140]}
@@ -21,8 +21,8 @@ _EMPTY_LSE = -1e30
 
 def _prefill(model: str, keys_are: str) -> Case:
     counts, causal = _KEYS[keys_are], keys_are != "cached context"
-    kv_heads = 2 if model == "GQA" else _HEADS
-    size = 256 if model == _WIDE else 128
+    kv_heads = 2 if model.endswith("GQA") else _HEADS
+    size = 256 if model in _WIDE_MODELS else 128
 
     def inputs(_: int) -> Inputs:
         queries, keys = (sum(_QUERIES), _HEADS), (sum(counts), kv_heads)
@@ -82,7 +82,7 @@ def _merge(width: int) -> Case:
 
 
 CASES = [
-    *(_prefill(model, keys_are) for model in ("MLA", _WIDE, "GQA") for keys_are in _KEYS),
+    *(_prefill(model, keys_are) for model in ("MLA", "GQA", *_WIDE_MODELS) for keys_are in _KEYS),
     _merge(128),
     _merge(512),
 ]
