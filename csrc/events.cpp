@@ -40,6 +40,7 @@ struct Event::Mark {
   const uint64_t id = next_mark();
   Stream* stream = nullptr;
   uint64_t capture_id = 0;
+  size_t place_in_graph = 0;
   std::atomic<bool> reached = false;
   Clock clock;
   std::chrono::steady_clock::time_point time;
@@ -51,12 +52,13 @@ void Event::record(c10::Stream handle) {
   mark_ = std::make_shared<Mark>();
   mark_->stream = &stream;
   if (is_capturing(stream)) {
-    // A replay runs in the order of capture, so the event only orders the capture itself.
+    // No replay reaches this mark: the order of its steps already respects the event.
     require(!active_capture()->open_group, "only operator launches may go in a task group",
             kTaskGroupSource);
     mark_->capture_id = active_capture()->id;
     mark_->clock = active_capture()->clocks[&stream];
-    return add_to_graph(stream, noting("record", mark_->id));
+    mark_->place_in_graph = add_to_graph(stream, noting("record", mark_->id));
+    return;
   }
   ++counts.event_records;
   note_call("event", stream);
@@ -73,7 +75,8 @@ void Event::block(c10::Stream handle) const {
   Stream& stream = stream_of(handle);
   if (Capture* capture = active_capture(); capture && capture->id == mark_->capture_id) {
     capture->clocks[&stream].join(mark_->clock);
-    return add_to_graph(stream, noting("wait", mark_->id));
+    add_to_graph(stream, noting("wait", mark_->id), mark_->place_in_graph);
+    return;
   }
   require_uncaptured(mark_->capture_id);
   require(!is_capturing(stream),

@@ -92,10 +92,10 @@ void Graph::begin_capture(c10::MempoolId_t pool, bool global) {
   auto recording = std::make_shared<Recording>();
   recording->device = current_device();
   recording->pool = find_pool(pool, recording->device);
-  recording->steps.push_back(noting("graph"));
-  allocate_from(recording->pool);
+  recording->steps.push_back({noting("graph"), &stream, {}});
+  allocate_from(recording->pool, stream.handle.id());
   capture_id_ = ++captures_begun;
-  capture = Capture{capture_id_, &stream, std::move(recording), {{&stream, {}}}, {}, nullptr};
+  capture = Capture{capture_id_, &stream, std::move(recording), {{&stream, {}}}, {}, nullptr, {}};
   capturing_globally = global;
   capturing_here = true;
 }
@@ -114,6 +114,7 @@ void Graph::end_capture() {
             kCaptureSource);
   }
   hold_streams(*finished.recording, finished.clocks.size() + finished.communicators.size());
+  finished.recording->forks = finished.clocks.size() > 1;
   recording_ = std::move(finished.recording);
   ++counts.graph_captures;
 }
@@ -134,10 +135,14 @@ void Graph::replay() {
   counts.collectives += recording_->collectives;
   Stream& stream = stream_of(current_stream(recording_->device));
   note_call("replay", stream);
-  enqueue(stream, [recording = recording_, next = size_t{0}](Stream& stream) mutable {
+  // Left empty, it is the order of capture.
+  std::vector<size_t> order;
+  if (machine.late && recording_->forks) order = interleave(recording_->steps);
+  enqueue(stream, [recording = recording_, order = std::move(order),
+                   next = size_t{0}](Stream& stream) mutable {
     for (; next < recording->steps.size(); ++next) {
       running_lane = stream.handle.id();
-      if (!recording->steps[next](stream)) return false;
+      if (!recording->steps[order.empty() ? next : order[next]].run(stream)) return false;
     }
     return true;
   });
@@ -181,6 +186,7 @@ void enqueue(Stream& stream, Task task) {
   if (is_capturing(stream) && !task.communicator.empty()) {
     ++capture->recording->collectives;
     capture->communicators.insert(task.communicator);
+    capture->adds_collective = true;
   }
   if (is_capturing(stream) && capture->open_group) {
     capture->open_group->tasks.push_back(std::move(task));
@@ -199,22 +205,31 @@ void enqueue(Stream& stream, Step step) {
           "only operator launches may go in a task group", kTaskGroupSource);
   if (!is_capturing(stream)) return stream.submit(std::move(step));
   capture->clocks[&stream].advance(stream);
-  add_to_graph(stream, std::move(step));
+  if (!std::exchange(capture->adds_collective, false)) {
+    add_to_graph(stream, std::move(step));
+    return;
+  }
+  // A simulated collective blocks its process, so all ranks must keep theirs in one order.
+  capture->last_collective = add_to_graph(stream, std::move(step), capture->last_collective);
 }
 
-void add_to_graph(const Stream& stream, Step step) {
-  if (&stream == capture->origin) return capture->recording->steps.push_back(std::move(step));
-  capture->recording->steps.push_back(
-      [forked = -stream.handle.id() - 1, step = std::move(step)](Stream& replaying) {
-        running_lane = forked;
-        return step(replaying);
-      });
+size_t add_to_graph(const Stream& stream, Step step, std::optional<size_t> after) {
+  if (&stream != capture->origin) {
+    step = [forked = -stream.handle.id() - 1, step = std::move(step)](Stream& replaying) {
+      running_lane = forked;
+      return step(replaying);
+    };
+  }
+  auto& steps = capture->recording->steps;
+  steps.push_back({std::move(step), &stream, after});
+  return steps.size() - 1;
 }
 
 void poison_on_replay(const at::Tensor& tensor) {
   if (!capturing_here || tensor.numel() == 0 || machine.shapes_only) return;
   DeviceLock lock;
-  capture->recording->steps.push_back([bytes = host_alias(tensor).storage()](Stream&) {
+  const Stream& stream = stream_of(current_stream(tensor.device().index()));
+  add_to_graph(stream, [bytes = host_alias(tensor).storage()](Stream&) {
     std::memset(bytes.mutable_data(), kPoison, bytes.nbytes());
     return true;
   });

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "interleaving.h"
 #include "streams.h"
 #include "task.h"
 
@@ -20,7 +21,8 @@ struct Recording {
 
   c10::DeviceIndex device = 0;
   std::shared_ptr<Pool> pool;
-  std::vector<Step> steps;
+  std::vector<GraphStep> steps;
+  bool forks = false;
   std::vector<std::shared_ptr<const Task>> fixed_tasks;
   std::vector<std::string> ai_cpu;
   int64_t collectives = 0;
@@ -37,6 +39,9 @@ struct Capture {
   std::map<const Stream*, Clock> clocks;
   std::set<std::string> communicators;
   std::shared_ptr<TaskGroup> open_group;
+  std::optional<size_t> last_collective;
+  // Whether the next step to be added holds a collective.
+  bool adds_collective = false;
 };
 
 class Graph {
@@ -69,7 +74,8 @@ bool goes_into_graph(const Stream& stream);
 void enqueue(Stream& stream, Task task);
 void enqueue(Stream& stream, Step step);
 // Adds a step to the graph that `stream` is building, without ordering the capture by it.
-void add_to_graph(const Stream& stream, Step step);
+// Returns its place in the graph, which a later step may name as `after`.
+size_t add_to_graph(const Stream& stream, Step step, std::optional<size_t> after = {});
 // Memory allocated during a capture is fresh again on each replay.
 void poison_on_replay(const at::Tensor& tensor);
 

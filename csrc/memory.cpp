@@ -7,11 +7,13 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "counts.h"
 #include "machine.h"
 #include "pages.h"
 #include "rules.h"
+#include "streams.h"
 
 namespace npu {
 namespace {
@@ -27,6 +29,17 @@ auto* const device_stats = new c10::CachingDeviceAllocator::DeviceStats[kMaxDevi
 auto* const held_outside = new int64_t[kMaxDevices]();
 auto& pools = *new std::map<std::pair<c10::MempoolId_t, int>, std::weak_ptr<Pool>>;
 thread_local std::shared_ptr<Pool> capture_pool;
+thread_local c10::StreamId capture_origin = 0;
+
+// torch-npu reuses a freed block only on the stream that allocated it, so each stream that a
+// capture forks has an arena of its own in the pool.
+using Arena = c10::StreamId;
+constexpr Arena kMainArena = -1;
+
+Arena current_arena(c10::DeviceIndex device) {
+  const c10::StreamId stream = current_stream(device).id();
+  return stream == capture_origin ? kMainArena : stream;
+}
 
 size_t rounded(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule; }
 
@@ -71,47 +84,59 @@ class Pool {
   c10::DeviceIndex device() const { return device_; }
 
   // The smallest gap that fits, or a new segment.
-  char* take(size_t bytes) {
-    auto best = gaps_.end();
-    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
-      if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
+  char* take(size_t bytes, Arena arena) {
+    Gaps& gaps = gaps_[arena];
+    auto best = gaps.end();
+    for (auto gap = gaps.begin(); gap != gaps.end(); ++gap) {
+      if (gap->second >= bytes && (best == gaps.end() || gap->second < best->second)) best = gap;
     }
-    if (best == gaps_.end()) best = grow(std::max(bytes, kSmallestSegment));
+    if (best == gaps.end()) best = grow(gaps, std::max(bytes, kSmallestSegment));
     auto [start, size] = *best;
-    gaps_.erase(best);
-    if (size > bytes) gaps_.emplace(start + bytes, size - bytes);
+    gaps.erase(best);
+    if (size > bytes) gaps.emplace(start + bytes, size - bytes);
     return start;
   }
 
-  void give_back(char* start, size_t bytes) {
-    auto gap = gaps_.emplace(start, bytes).first;
-    merge_with_next(gap);
-    if (gap != gaps_.begin()) merge_with_next(std::prev(gap));
+  void give_back(char* start, size_t bytes, Arena arena) {
+    Gaps& gaps = gaps_[arena];
+    auto gap = gaps.emplace(start, bytes).first;
+    merge_with_next(gaps, gap);
+    if (gap != gaps.begin()) merge_with_next(gaps, std::prev(gap));
+  }
+
+  // A block that `record_stream` has shown to another stream is not reused until the next capture.
+  void withhold(char* start, size_t bytes, Arena arena) {
+    withheld_.emplace_back(start, bytes, arena);
+  }
+
+  void release_withheld() {
+    for (auto [start, bytes, arena] : std::exchange(withheld_, {})) give_back(start, bytes, arena);
   }
 
  private:
   using Gaps = std::map<char*, size_t>;
 
-  Gaps::iterator grow(size_t bytes) {
+  Gaps::iterator grow(Gaps& gaps, size_t bytes) {
     reserve(device_, bytes);
     reserved_ += bytes;
     // The spare granule keeps the gaps of two segments from ever touching.
     segments_.push_back(machine.shapes_only ? blank_pages(bytes + kGranule)
                                             : c10::GetCPUAllocator()->allocate(bytes + kGranule));
-    return gaps_.emplace(static_cast<char*>(segments_.back().get()), bytes).first;
+    return gaps.emplace(static_cast<char*>(segments_.back().get()), bytes).first;
   }
 
-  void merge_with_next(Gaps::iterator gap) {
+  static void merge_with_next(Gaps& gaps, Gaps::iterator gap) {
     auto next = std::next(gap);
-    if (next == gaps_.end() || gap->first + gap->second != next->first) return;
+    if (next == gaps.end() || gap->first + gap->second != next->first) return;
     gap->second += next->second;
-    gaps_.erase(next);
+    gaps.erase(next);
   }
 
   c10::DeviceIndex device_;
   size_t reserved_ = 0;
   std::vector<c10::DataPtr> segments_;
-  Gaps gaps_;
+  std::map<Arena, Gaps> gaps_;
+  std::vector<std::tuple<char*, size_t, Arena>> withheld_;
 };
 
 namespace {
@@ -123,6 +148,8 @@ struct Block {
   size_t charged;
   std::shared_ptr<Pool> pool;
   FreedFlag freed;
+  Arena arena = kMainArena;
+  bool used_on_other_streams = false;
 };
 
 void free_block(void* context) {
@@ -133,10 +160,13 @@ void free_block(void* context) {
   stats.allocation[kAll].decrease(1);
   stats.allocated_bytes[kAll].decrease(block->charged);
   if (block->freed) *block->freed = true;
-  if (block->pool) {
-    block->pool->give_back(static_cast<char*>(block->host.mutable_data()), block->charged);
-  } else {
+  auto* start = static_cast<char*>(block->host.mutable_data());
+  if (!block->pool) {
     unreserve(block->device, block->charged);
+  } else if (block->used_on_other_streams) {
+    block->pool->withhold(start, block->charged, block->arena);
+  } else {
+    block->pool->give_back(start, block->charged, block->arena);
   }
 }
 
@@ -159,7 +189,7 @@ Block& block_of(const at::Tensor& tensor) {
 
 c10::DataPtr take_from_pool(const std::shared_ptr<Pool>& pool, size_t bytes) {
   std::lock_guard lock(memory_mutex);
-  char* data = pool->take(bytes);
+  char* data = pool->take(bytes, current_arena(pool->device()));
   auto release = [](void* owner) { delete static_cast<std::shared_ptr<Pool>*>(owner); };
   return {data, new std::shared_ptr<Pool>(pool), release, c10::Device(c10::kCPU)};
 }
@@ -181,7 +211,7 @@ struct Allocator final : c10::DeviceAllocator {
       if (bytes > 0) std::memset(data.get(), kPoison, bytes);
     }
     return device_pointer({fixed_storage(bytes, std::move(data)), device, charged,
-                           pooled ? capture_pool : nullptr, nullptr});
+                           pooled ? capture_pool : nullptr, nullptr, current_arena(device)});
   }
 
   void copy_data(void* target, const void* source, size_t bytes) const override {
@@ -191,7 +221,10 @@ struct Allocator final : c10::DeviceAllocator {
   bool initialized() override { return true; }
   // Freed memory goes straight back to the host, and queued work keeps what it uses.
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+
+  void recordStream(const c10::DataPtr& data, c10::Stream) override {
+    if (auto* block = data.cast_context<Block>(free_block)) block->used_on_other_streams = true;
+  }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     const auto index = index_of({kNPU, device});
@@ -249,7 +282,12 @@ std::shared_ptr<Pool> find_pool(c10::MempoolId_t id, c10::DeviceIndex device) {
   return pool;
 }
 
-void allocate_from(std::shared_ptr<Pool> pool) { capture_pool = std::move(pool); }
+void allocate_from(std::shared_ptr<Pool> pool, c10::StreamId origin) {
+  std::lock_guard lock(memory_mutex);
+  if (pool) pool->release_withheld();
+  capture_pool = std::move(pool);
+  capture_origin = origin;
+}
 
 int64_t hold_outside_allocator(int device, int64_t bytes) {
   const auto index = index_of({kNPU, static_cast<c10::DeviceIndex>(device)});

@@ -12,11 +12,12 @@ namespace npu {
 // Every bit set: NaN as a float and -1 as an integer.
 inline constexpr int kPoison = 0xFF;
 
-// Memory that graphs share. What one tensor frees, the next one captured reuses.
+// Memory that graphs share. What one tensor frees, the next one captured on its stream reuses.
 class Pool;
 std::shared_ptr<Pool> find_pool(c10::MempoolId_t id, c10::DeviceIndex device);
-// Sends this thread's allocations to `pool`; null sends them back to the device.
-void allocate_from(std::shared_ptr<Pool> pool);
+// Sends this thread's allocations to `pool`; null sends them back to the device. `origin` is the
+// stream on which the capture began.
+void allocate_from(std::shared_ptr<Pool> pool, c10::StreamId origin = 0);
 
 // Takes memory as HCCL does: from the device, unseen by the allocator's figures. Negative `bytes`
 // give it back. Returns all that the device holds so.

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <random>
 
 #include "journal.h"
 #include "machine.h"
@@ -153,6 +152,8 @@ void run_late(uint64_t seed) {
   dice.seed(seed);
   machine.late = true;
 }
+
+std::mt19937_64& late_dice() { return dice; }
 
 bool progresses_when_polled() { return machine.late && one_time_in(kInterleaving); }
 

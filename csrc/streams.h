@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <random>
 
 #include "counts.h"
 
@@ -81,6 +82,8 @@ std::vector<Stream*> streams_of(c10::DeviceIndex device);
 
 // From now on work waits until something needs it, and `seed` decides how streams interleave.
 void run_late(uint64_t seed);
+// What a late device draws its choices from. Hold the device lock.
+std::mt19937_64& late_dice();
 // Whether a late device gets on with the work that the host asks after.
 bool progresses_when_polled();
 
