@@ -15,7 +15,7 @@ _TORCHAIR = {
 
 @dataclass(frozen=True)
 class Run:
-    model: Literal["mla", "gqa", "int8-sparse", "int8-dense"]
+    model: Literal["mla", "gqa", "int8-sparse", "int8-dense", "hybrid"]
     options: dict[str, Any] = field(default_factory=dict)
     """Arguments of `vllm.LLM`."""
     must_launch: tuple[str, ...] = ()
@@ -31,6 +31,11 @@ class Run:
 RUNS = {
     "mla": Run("mla", _MTP, ("npu::npu_gather_pa_kv_cache", "aten::sort.stable")),
     "gqa": Run("gqa", must_launch=("npu::npu_scatter_pa_kv_cache",), profiled=True),
+    "hybrid": Run(
+        "hybrid",
+        {**_MTP, "additional_config": {"graph_prefill_tokens": 0}},
+        ("npu::npu_recurrent_gated_delta_rule", "npu::npu_chunk_gated_delta_rule"),
+    ),
     "exact-dcp-dispatch": Run(
         "mla",
         {

@@ -20,6 +20,8 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 from vllm_ascend_mtp.reference.quantize import quantize
 from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint, write_checkpoint
 from vllm_ascend_mtp.tools.demo.families import convert
+from vllm_ascend_mtp.tools.demo.hybrid.families import write_family
+from vllm_ascend_mtp.tools.demo.hybrid.model import HybridModel
 from vllm_ascend_mtp.tools.demo.initial_weights import initialise
 from vllm_ascend_mtp.tools.demo.model import DemoModel
 
@@ -73,6 +75,10 @@ def write_gqa_model(directory: Path) -> None:
     vocabulary.build_tokenizer(MAX_LENGTH).save_pretrained(directory)
 
 
+def write_hybrid_model(directory: Path) -> None:
+    write_family(HybridModel().checkpoint_tensors(), "qwen3.5-moe", directory)
+
+
 def serve(run: Run, model: Path) -> None:
     profiler = {"profiler": "torch", "torch_profiler_dir": str(model / "traces")}
     options = {
@@ -121,6 +127,7 @@ if __name__ == "__main__":
         writers: dict[str, Callable[[Path], None]] = {
             "mla": write_mla_model,
             "gqa": write_gqa_model,
+            "hybrid": write_hybrid_model,
             "int8-sparse": partial(write_int8_model, sparse=True),
             "int8-dense": partial(write_int8_model, sparse=False),
         }

@@ -5,6 +5,7 @@ import json
 from transformers import PretrainedConfig
 
 from benchmarks.models import DEEPSEEK_V3
+from vllm_ascend_mtp.tools.demo.hybrid.model import CONFIG as HYBRID
 
 SMALL = {
     key: value
@@ -60,6 +61,7 @@ MODELS = {
     "gqa DCP": GQA,
     "gqa PCP": GQA,
     "vision": GQA,
+    "hybrid": HYBRID | {"architectures": ["Qwen3_5ForCausalLM"]},
 }
 ATTENTION = "q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj"
 

@@ -60,6 +60,10 @@ OUTCOMES = [
     ("npu_mla_prolog_v3", "sparse int8 W8A8_DYNAMIC", {Form.PROLOG}),
     ("npu_mla_prolog_v3", "wide int8 W8A8_DYNAMIC", {Form.PROLOG}),
     ("npu_dynamic_quant", "mla int8", "Attention with exact lengths"),
+    ("npu_rms_norm", "hybrid", "The norm of a recurrent layer"),
+    ("npu_scatter_nd_update_", "hybrid", "The write of recurrent states"),
+    ("npu_recurrent_gated_delta_rule", "hybrid", "The delta rule of a decode step"),
+    ("npu_chunk_gated_delta_rule", "hybrid", "The delta rule of a prompt"),
     ("npu_moe_gating_top_k", "mla", "The choice of experts"),
     ("npu_grouped_matmul", "mla", "The grouped matmul"),
     ("npu_grouped_matmul", "mla W4A8_DYNAMIC", "The grouped matmul"),
@@ -262,6 +266,22 @@ def test_a_padding_token_that_is_written_stops_the_server(check, plant):
     plant("npu_scatter_pa_kv_cache", wrap_around)
     with stop_for("The cache write"):
         check("gqa")
+
+
+def test_a_recurrent_step_that_ignores_the_accepted_count_stops_the_server(check, plant):
+    plant("npu_recurrent_gated_delta_rule", lambda _, options: options.pop("num_accepted_tokens"))
+    with stop_for("The delta rule of a decode step"):
+        check("hybrid")
+
+
+def test_chunks_that_divide_by_their_decay_stop_the_server(check, plant):
+    def underflow(_, options):
+        """As a kernel does that forms exp(a) / exp(b), which is 0 / 0 after steep gates."""
+        options["g"] = options["g"].masked_fill(options["g"].cumsum(0).exp() == 0, torch.nan)
+
+    plant("npu_chunk_gated_delta_rule", underflow)
+    with stop_for("The delta rule of a prompt"):
+        check("hybrid")
 
 
 def test_a_draw_from_inexact_integer_products_stops_the_server(check):

@@ -17,9 +17,9 @@ from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
-from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.model_traits import is_recurrent, is_sparse
 from vllm_ascend_mtp.config.refusals import refuse
-from vllm_ascend_mtp.kernel_check import attention, caches, dense, experts, int8_norm
+from vllm_ascend_mtp.kernel_check import attention, caches, dense, experts, int8_norm, recurrent
 from vllm_ascend_mtp.kernel_check.bench import Bench
 from vllm_ascend_mtp.moe.exchange import Dispatch
 
@@ -80,6 +80,7 @@ def _local_checks(config: VllmConfig) -> list[Check]:
         attention.selected: sparse,
         attention.masked_copies: sparse and sharded,
         attention.tower: images and images.get_limit_per_prompt("image"),
+        **dict.fromkeys(recurrent.CHECKS, is_recurrent(model)),
         experts.local: model.is_moe,
         experts.shared: model.is_moe and quantized,
     }
