@@ -1,11 +1,12 @@
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from vllm_ascend_mtp import cli
-from vllm_ascend_mtp.tools.demo import checkpoint, training
+from vllm_ascend_mtp.tools.demo import checkpoint, quick_training, training
 from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 
@@ -69,3 +70,18 @@ def test_training_is_seeded():
     first, second = (training.train(steps=2).checkpoint_tensors() for _ in range(2))
     assert all(tensor.equal(second[name]) for name, tensor in first.items())
     assert first["model.layers.1.mlp.gate.e_score_correction_bias"].any()
+
+
+@pytest.mark.slow
+def test_quick_training_gives_a_base_for_other_families(tmp_path, monkeypatch):
+    monkeypatch.setattr(quick_training, "train", partial(quick_training.train, steps=2))
+    monkeypatch.delattr(training, "train")
+    quick, derived = str(tmp_path / "quick"), str(tmp_path / "derived")
+    assert cli.main(["demo-model", quick, "--quick"]) == 0
+    assert cli.main(["demo-model", derived, "--base", quick, "--family", "deepseek-v3-wide"]) == 0
+
+
+@pytest.mark.parametrize("flags", [("--base", "demo"), ("--family", "qwen3.5")])
+def test_quick_is_refused_where_it_would_do_nothing(tmp_path, capsys, flags):
+    assert cli.main(["demo-model", str(tmp_path / "new"), "--quick", *flags]) == 1
+    assert "--quick shortens the training" in capsys.readouterr().err

@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and deepseek-v3 for the others",
     )
     parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="train a DeepSeek or GLM demo in a third of the time, on short chats alone",
+    )
+    parser.add_argument(
         "--chat", choices=MARKUPS, help="make it think and call a tool, in this model's markup"
     )
     parser.add_argument(
@@ -64,6 +69,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.family == PARSER and (arguments.base or arguments.quantize or arguments.chat):
         raise CommandError(
             f"{PARSER} is trained by itself, and takes no --base or --quantize, nor --chat."
+        )
+    if arguments.quick and (arguments.base or arguments.family in (PARSER, *HYBRIDS)):
+        raise CommandError(
+            "--quick shortens the training of a DeepSeek or GLM demo. "
+            "It cannot be used with another family, or with --base, which trains nothing."
         )
     if arguments.family in HYBRIDS and arguments.chat:
         raise CommandError(f"--chat is for the DeepSeek and GLM demos, not {arguments.family}.")
@@ -97,13 +107,14 @@ def _write_parser(directory: Path) -> None:
 
 
 def _write_storyteller(arguments: argparse.Namespace, directory: Path) -> None:
+    from vllm_ascend_mtp.tools.demo import quick_training, training
     from vllm_ascend_mtp.tools.demo.chat import add_chat
     from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
     from vllm_ascend_mtp.tools.demo.families import convert
     from vllm_ascend_mtp.tools.demo.model import CONFIG
-    from vllm_ascend_mtp.tools.demo.training import train
 
     if (base := arguments.base) is None:
+        train = quick_training.train if arguments.quick else training.train
         write_checkpoint(train(), directory)
     model = _read_base(base or directory, "deepseek-v3", CONFIG)
     convert(model, arguments.family)
