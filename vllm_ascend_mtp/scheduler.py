@@ -15,6 +15,8 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_ascend_mtp.branching.config import forks
+from vllm_ascend_mtp.branching.scheduler import ForkScheduler
 from vllm_ascend_mtp.config.pool import hands_over, has_pool
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.pool.scheduler import PoolScheduler
@@ -40,6 +42,14 @@ def extended(chosen: type, config: VllmConfig) -> type:
 
         is_prefill_server = config.kv_transfer_config.is_kv_producer
         additions.append(TransferScheduler if is_prefill_server else HandBackScheduler)
+    if not issubclass(chosen, ForkScheduler):
+        # Last, so that it sees the other additions' errors and ends whole families for them.
+        additions += [ForkScheduler] * forks(config)
+    elif not forks(config):
+        refuse(
+            f"{chosen.__name__} is for a model that forks, and not for its prefill server",
+            "Remove --scheduler-cls",
+        )
     return type(chosen.__name__, (*additions, chosen), {})
 
 
@@ -83,7 +93,7 @@ class NanScheduler(Scheduler):
         request = self.requests.get(name)
         if request and not (request.is_finished() or _is_dropped(request)):
             logger.error("Request %s gave NaN, and is stopped.", name)
-            self.grammar_compile_error_reqs[name] = _NAN  # vLLM's route for any such error.
+            self.grammar_compile_error_reqs[name] = _NAN  # vLLM delivers any error put here.
             request.drop_stale_output = True
             computed = request.num_computed_tokens - request.num_in_flight_tokens
             spoiled |= self._blocks(request, max(computed, 0))
@@ -94,8 +104,14 @@ class NanScheduler(Scheduler):
             self._preempt_request(other, time.monotonic(), drop_stale_output=True)
 
     def _blocks(self, request: Request, first_token: int) -> set[int]:
-        groups = self.kv_cache_manager.get_block_ids(request.request_id)
-        return {block for blocks in groups for block in blocks[first_token // self.block_size :]}
+        cache = self.kv_cache_manager
+        tables = cache.get_blocks(request.request_id).blocks
+        return {
+            block.block_id
+            for manager, table in zip(cache.coordinator.single_type_managers, tables, strict=True)
+            for block in table[first_token // manager.block_size :]
+            if not block.is_null  # Every request with recurrent states has it in its tables.
+        }
 
 
 def _is_dropped(request: Request) -> bool:

@@ -4,6 +4,7 @@ The worker writes into each cache slot what it was computed from, and checks eve
 """
 
 import json
+import math
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -89,13 +90,16 @@ class Row:
     computed: int
     tables: list
     images: list
+    prefill_length: int
     drafts: list = field(default_factory=list)
+    state: list | None = None
 
 
 class Worker:
-    def __init__(self, model, block_size, drafts, accuracy, checks):
+    def __init__(self, model, block_size, drafts, accuracy, checks, aligned):
         self.model, self.block_size, self.drafts = model, block_size, drafts
         self.accuracy, self.checks, self.rng = accuracy, checks, random.Random(0)
+        self.aligned = aligned
         self.rows, self.slots, self.states, self.images = {}, {}, {}, set()
         self.encoded, self.starts, self.rejected_forks = Counter(), [], 0
 
@@ -105,8 +109,9 @@ class Worker:
         self.images -= set(step.free_encoder_mm_hashes)
         for new in step.scheduled_new_reqs:
             tokens, tables = list(new.prefill_token_ids), list(map(list, new.block_ids))
-            self.rows[new.req_id] = Row(tokens, new.num_computed_tokens, tables, new.mm_features)
-            self.starts.append((list(tokens), new.num_computed_tokens))
+            computed = new.num_computed_tokens
+            self.rows[new.req_id] = Row(tokens, computed, tables, new.mm_features, len(tokens))
+            self.starts.append((list(tokens), computed))
         cached = step.scheduled_cached_reqs
         for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.rows[name].tables, blocks or (), strict=False):
@@ -156,12 +161,24 @@ class Worker:
             where = image.mm_position
             if where.offset < end and start < where.offset + where.length:
                 assert image.identifier in self.images
-        # As vLLM's runner does, carry a recurrent state into the block of the step's last token.
         for table in row.tables[1:]:
-            block = min(len(table), -(-start // self.block_size)) - 1
-            assert not start or self.states[table[block]] == row.tokens[:start]
-            block = min(len(table), -(-end // self.block_size)) - 1
-            self.states[table[block]] = row.tokens[:end]
+            self._write_states(row, table, start, end)
+
+    def _write_states(self, row, table, start, end):
+        """As vLLM's runner does: a step's states go to its last token's block and those after."""
+        size = self.block_size
+        if not self.aligned:
+            assert not start or row.state == row.tokens[:start]
+        elif row.state is None and start:
+            assert self.states[table[(start - 1) // size]] == row.tokens[:start]
+        row.state = row.tokens[: row.computed]
+        if self.aligned:
+            running = (end - 1) // size
+            self.states |= dict.fromkeys(table[running : running + 1 + self.drafts], "draft")
+            self.states[table[running]] = row.tokens[: min(end, row.computed)]
+            boundary = row.computed // size * size
+            if start < boundary and start >= row.prefill_length - 1:  # Accepted drafts crossed it.
+                self.states[table[boundary // size - 1]] = row.tokens[:boundary]
 
     def _slot(self, row, position):
         return row.tables[0][position // self.block_size], position % self.block_size
@@ -198,12 +215,16 @@ class Bench:
         image_room=0,
         checks=True,
         forking=(),
+        graph_prefill_tokens=256,
         **scheduling,
     ):
         self.model, self.max_length = model, max_length
         self.forking = {"root_cache_threshold": 1, **dict(forking)}
         config = _shared_config(drafts, async_scheduling=overlapped, enable_prefix_caching=caching)
-        config.additional_config = {"forking": self.forking}
+        config.additional_config = {
+            "forking": self.forking,
+            "graph_prefill_tokens": graph_prefill_tokens,
+        }
         config.model_config.max_model_len = max_length
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = block_size, blocks
         for name, value in {
@@ -212,12 +233,14 @@ class Bench:
             "max_num_scheduled_tokens": budget,
             "scheduler_reserve_full_isl": True,
             "policy": "fcfs",
+            "enable_chunked_prefill": True,
+            "scheduler_cls": None,
             **scheduling,
         }.items():
             setattr(config.scheduler_config, name, value)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config,
-            _cache_config(blocks, block_size, recurrent, caching),
+            _cache_config(blocks, block_size, recurrent, caching, drafts),
             StructuredOutputManager(config),
             4096 if recurrent and not caching else block_size,
             include_finished_set=True,
@@ -230,9 +253,11 @@ class Bench:
         hasher = get_request_block_hasher(block_size, sha256, config.num_hash_lookahead_tokens)
         self._hasher = hasher if caching else None
         self._overlapped, self._in_flight = overlapped, deque()
-        self.worker = Worker(model, block_size, drafts, accuracy, checks)
+        self.worker = Worker(model, block_size, drafts, accuracy, checks, aligned=caching)
         self.replies, self.reported_finished = defaultdict(Reply), []
         self.steps = self.preemptions = 0
+        self.rows = []
+        """How many each step would take in a graph."""
 
     def add(self, name, prompt, max_tokens=1000, images=(), priority=0, **options):
         """`images` are `(name, offset, length)`."""
@@ -261,6 +286,11 @@ class Bench:
         self.steps += bool(scheduled.total_num_scheduled_tokens)
         self.preemptions += len(scheduled.preempted_req_ids)
         self._in_flight.append((scheduled, self.worker.execute(scheduled)))
+        drafted, width = scheduled.scheduled_spec_decode_tokens, 1 + self.worker.drafts
+        tokens = scheduled.num_scheduled_tokens.items()
+        self.rows.append(
+            sum(1 + math.ceil((n - 1 - len(drafted.get(name, ()))) / width) for name, n in tokens)
+        )
         if len(self._in_flight) > self._overlapped:
             self._deliver(self.scheduler.update_from_output(*self._in_flight.popleft()))
         if not self._overlapped:
@@ -310,11 +340,12 @@ class Bench:
         return oracle.answer(decode, prompt, max_tokens, FORK, CHILD, {END}, *limits)
 
 
-def _cache_config(blocks, block_size, recurrent, caching):
+def _cache_config(blocks, block_size, recurrent, caching, drafts):
     spec = AttentionSpec(block_size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
     layers = [FullAttentionManager.layer_config(spec)]
     if recurrent:
         spec = MambaSpec(block_size if caching else 4096, shapes=((1,),), dtypes=(torch.bfloat16,))
-        layers.append(MambaManager.layer_config(spec, enable_prefix_caching=caching))
+        options = {"enable_prefix_caching": caching, "num_speculative_blocks": drafts}
+        layers.append(MambaManager.layer_config(spec, **options))
     groups = [KVCacheGroup.from_layers({f"layer{i}": layer}) for i, layer in enumerate(layers)]
     return KVCacheConfig(blocks, [], groups, prefix_cache_retention_interval=0)

@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 from vllm.config import KVTransferConfig
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from tests.branching.bench import CHILD, configure
+from vllm_ascend_mtp.branching.scheduler import ForkScheduler
 from vllm_ascend_mtp.config.settings import ForkSettings, Settings
+from vllm_ascend_mtp.scheduler import extended
 
 THRESHOLD, OVERFLOW = "VLLM_FORK_PARENT_KV_CACHE_THRESHOLD", "VLLM_FORK_CHILD_RUNNING_OVERFLOW"
 
@@ -18,10 +21,22 @@ def forking(**settings):
 @pytest.mark.parametrize("missing", ["fork_token_id", "child_token_id"])
 def test_a_model_without_both_tokens_keeps_vllms_scheduler_and_its_slots(missing):
     config = configure(hf_overrides={missing: None}, max_num_seqs=4, **forking(child_overflow=2))
-    assert (config.scheduler_config.scheduler_cls, config.scheduler_config.max_num_seqs) == (
-        None,
-        4,
-    )
+    assert not issubclass(extended(Scheduler, config), ForkScheduler)
+    assert config.scheduler_config.max_num_seqs == 4
+
+
+@pytest.mark.parametrize(("role", "slots"), [("kv_producer", 4), ("kv_consumer", 6)])
+def test_only_the_decode_server_forks(role, slots):
+    transfer = KVTransferConfig("MooncakeConnector", kv_role=role)
+    config = configure(kv_transfer_config=transfer, max_num_seqs=4, **forking(child_overflow=2))
+    assert issubclass(extended(Scheduler, config), ForkScheduler) == (role == "kv_consumer")
+    assert config.scheduler_config.max_num_seqs == slots
+    assert Settings.of(config).graph_prefill_tokens == Settings.graph_prefill_tokens > 0
+
+
+def test_naming_the_forking_scheduler_for_a_model_that_does_not_fork_is_refused():
+    with pytest.raises(ValueError, match=r"for a model that forks.*Remove --scheduler-cls"):
+        extended(ForkScheduler, configure(hf_overrides={"fork_token_id": None}))
 
 
 def test_overflow_enlarges_the_batch_and_the_graphs_once():
@@ -57,12 +72,7 @@ def test_a_bad_variable_is_refused_by_name(monkeypatch, name, value):
         (forking(child_overflow=10**6), "overflow of 1000000.*--max-num-batched-tokens"),
         ({"hf_overrides": {"fork_token_id": 100}}, "fork_token_id is 100.*below 100"),
         ({"hf_overrides": {"child_token_id": [1]}}, r"child_token_id is \[1\]"),
-        ({"hf_overrides": {"fork_token_id": CHILD}}, "are one token"),
-        ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "Remove --scheduler-cls"),
-        (
-            {"kv_transfer_config": KVTransferConfig("MooncakeConnector", kv_role="kv_consumer")},
-            "forked decoding is not supported with a KV connector",
-        ),
+        ({"hf_overrides": {"fork_token_id": CHILD}}, "are the same token"),
     ],
 )
 def test_what_cannot_work_is_refused(arguments, message):

@@ -82,6 +82,7 @@ def costs(children):
         blocks=5000,
         slots=2048,
         budget=1 << 18,
+        graph_prefill_tokens=1 << 18,
         checks=False,
         max_length=3000,
     )

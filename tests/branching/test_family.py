@@ -2,7 +2,8 @@
 
 import pytest
 
-from vllm_ascend_mtp.branching.family import ROOT, Ending, Family, Fork, Markers, Token
+from vllm_ascend_mtp.branching.family import ROOT, Ending, Family, Fork, Token
+from vllm_ascend_mtp.config.fork_markers import Markers
 
 END, FORK, CHILD = 97, 98, 99
 STOP = Ending("stop")

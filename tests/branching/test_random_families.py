@@ -11,7 +11,7 @@ SEEDS = 12
 
 
 def random_bench(rng, **options):
-    whole_sequence = MAX_LENGTH // 4 + 1 + 3 * options.get("recurrent", False)
+    whole_sequence = MAX_LENGTH // 4 + 1 + (3 + options["drafts"]) * options["recurrent"]
     return Bench(
         max_length=MAX_LENGTH,
         blocks=whole_sequence + rng.choice([0, 0, 6, 30]),
@@ -38,7 +38,7 @@ def random_job(rng):
 
 def run_trial(seed, **options):
     rng = random.Random(seed)
-    bench = random_bench(rng, **options)
+    bench = random_bench(rng, graph_prefill_tokens=(256, 4, 0)[seed % 3], **options)
     jobs, aborted = {}, set()
     for number in range(8):
         name = "page" + "_fork_1" * number
@@ -70,7 +70,7 @@ def run_trial(seed, **options):
 
 @pytest.mark.parametrize("overlapped", [True, False])
 @pytest.mark.parametrize("caching", [True, False])
-@pytest.mark.parametrize(("drafts", "recurrent"), [(0, False), (3, False), (0, True)])
+@pytest.mark.parametrize(("drafts", "recurrent"), [(0, False), (3, False), (0, True), (3, True)])
 def test_random_families(overlapped, caching, drafts, recurrent):
     options = {"overlapped": overlapped, "caching": caching, "recurrent": recurrent}
     benches = [run_trial(seed, drafts=drafts, **options) for seed in range(SEEDS)]

@@ -1,6 +1,7 @@
 """The rules of forking, one by one, on the real scheduler."""
 
 import pytest
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 
 from tests.branching.bench import CHILD, END, FORK, Bench, scripted
@@ -222,3 +223,63 @@ def test_a_child_resumes_from_a_copy_of_the_roots_aligned_recurrent_state(overla
         fork // 4 * 4 for fork in range(15, 37, 3)
     ]
     assert bench.replies["page"].tokens == bench.expected([1] * 13).merged
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_children_resume_from_states_that_accepted_drafts_have_crossed(overlapped):
+    model = page(8, prompt_length=13, layout=(10, 11, 12, 13, 14, 15, FORK))
+    options = {"drafts": 3, "block_size": 8, "slots": 1, "overlapped": overlapped}
+    bench = Bench(model, recurrent=True, caching=True, **options)
+    bench.add("page", [1] * 13)
+    bench.finish()
+    assert [shared for _, shared in bench.worker.starts[1:]] == [
+        (fork - 1) // 8 * 8 for fork in range(19, 69, 7)
+    ]
+    assert bench.replies["page"].tokens == bench.expected([1] * 13).merged
+
+
+def test_a_root_keeps_no_state_that_no_child_can_use():
+    bench = Bench(scripted(5, [10] * 200, []), recurrent=True, caching=True)
+    bench.add("page", PROMPT)
+    bench.run_until(lambda: len(bench.replies["page"].tokens) == 155)
+    # Beside the keys and values: the running state, the one before it, and the trunk's newest.
+    assert bench.blocks_in_use <= 160 // 4 + 1 + 3
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_children_that_start_together_take_only_the_rows_of_the_largest_graph(drafts, chunked):
+    """Four roots fork in every step, late in a block."""
+    options = {"drafts": drafts, "accuracy": 1, "enable_chunked_prefill": chunked}
+    model = page(12, prompt_length=100, layout=(FORK,))
+    bench = Bench(model, block_size=128, slots=16, checks=False, **options)
+    for first in range(4):
+        bench.add(str(first), [first] * 100)
+    bench.finish()
+    assert 128 // (1 + drafts) < max(bench.rows[1:]) <= 16 + 256 // (1 + drafts)
+    for first in range(4):
+        assert bench.replies[str(first)].tokens == bench.expected([first] * 100).merged
+
+
+class Counting(AsyncScheduler):
+    added = 0
+
+    def add_request(self, request):
+        self.added += 1
+        super().add_request(request)
+
+
+def test_a_users_own_scheduler_runs_every_branch():
+    bench = Bench(EXAMPLE, scheduler_cls=Counting)
+    bench.add("page", PROMPT)
+    bench.finish()
+    assert (bench.replies["page"].tokens, bench.scheduler.added) == (MERGED, 3)
+
+
+@pytest.mark.parametrize("name", ["ForkScheduler", "AsyncForkScheduler"])
+def test_a_command_may_name_the_forking_scheduler(name):
+    named = f"vllm_ascend_mtp.branching.scheduler.{name}"
+    bench = Bench(EXAMPLE, overlapped="Async" in name, scheduler_cls=named)
+    bench.add("page", PROMPT)
+    bench.finish()
+    assert bench.replies["page"].tokens == MERGED

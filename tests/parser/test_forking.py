@@ -12,6 +12,7 @@ import requests
 from tests.harness.program import run_module
 from tests.harness.server import ROOT
 from tests.harness.trial import check_decoding_stays_in_graphs
+from tests.parser import grammar
 from tests.parser.client import (
     FEW_SLOTS,
     TILING,
@@ -112,11 +113,38 @@ def test_an_id_that_looks_like_a_childs_is_ordinary(server, oracle):
     assert reply["choices"][0]["token_ids"] == oracle.parse(image).merged
 
 
-def test_a_grammar_gets_a_400(server):
-    grammar = {"structured_outputs": {"regex": "[a-z]+"}}
-    reply = server.post("/v1/chat/completions", **body(page(2, seed=24)), **grammar)
-    assert reply.status_code == 400, reply.text
-    assert "this model forks" in reply.text
+def test_a_grammar_that_forbids_nothing_changes_nothing(server, oracle):
+    image, waits = page(6, seed=24), server.rpc("step_ledger")[0]["grammar_waits"]
+    accepted = server.metric("spec_decode_num_accepted_tokens_total")
+    either = {"regex": f"({grammar.LAYOUT})+|[A-Z][ A-Za-z]+[.!?]"}
+    (choice,) = parse(server, image, structured_outputs=either)["choices"]
+    assert choice["token_ids"] == oracle.parse(image).merged
+    assert server.rpc("step_ledger")[0]["grammar_waits"] > waits
+    accepted = server.metric("spec_decode_num_accepted_tokens_total") - accepted
+    assert accepted > len(choice["token_ids"]) / 2
+
+
+def test_each_branchs_own_text_obeys_the_grammar_from_its_start(server, oracle):
+    """It allows the root three of five blocks, and each child two words."""
+    image = pages.draw_page([pages.Block(letter=letter) for letter in "CKQVB"])
+    pattern = f"({grammar.LAYOUT}){{3}}|[A-Z] [a-z]+ [A-Z] [a-z]+[.!?]"
+    (choice,) = parse(server, image, structured_outputs={"regex": pattern})["choices"]
+    assert choice["finish_reason"] == "stop"
+    root, *children = branches = grammar.branches(oracle, image, choice["token_ids"])
+    assert len(children) >= 3
+    assert root.generated.count(tokens.BLOCK) == 3
+    for branch in branches:
+        grammar.check_branch(oracle, image, branch, pattern)
+
+
+def test_a_child_that_its_grammar_rejects_fails_only_its_own_request(server, oracle):
+    """The root can only fork. Its child's grammar and the allowed tokens have none in common."""
+    options = {"structured_outputs": {"regex": "a+"}, "allowed_token_ids": [tokens.FORK]}
+    image = page(2, seed=26)
+    reply = server.post("/v1/chat/completions", **body(image, **options))
+    assert reply.status_code == 500, reply.text
+    check_no_block_is_held(server)
+    assert parse(server, image)["choices"][0]["token_ids"] == oracle.parse(image).merged
 
 
 def test_a_client_that_hangs_up_frees_its_family(server):

@@ -1,13 +1,13 @@
 """A D with too few blocks hands its preempted requests back, and the router submits them again."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
 
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs
+from tests.transfer.crowd import CROWD, crowd
 from tests.transfer.pair import (
     RECOMPUTE,
     Routed,
@@ -16,7 +16,6 @@ from tests.transfer.pair import (
     check_error,
     check_no_block_is_held,
     check_text,
-    eventually,
     prefill,
     together,
 )
@@ -24,9 +23,8 @@ from vllm_ascend_mtp.reference.language import prompt_ids
 
 pytestmark = pytest.mark.ranks
 
-HANDED_BACK = "is handed back"
 # Each request arrives with one block and comes to need two, and D has seven.
-CROWD, PROMPT, OUTPUT = 6, 100, 50
+PROMPT, OUTPUT = 100, 50
 GREEDY = {"max_tokens": OUTPUT, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 
@@ -40,23 +38,6 @@ def front(demo_model):
     )
     with together(*servers), Routed(*servers) as running:
         yield running
-
-
-def crowd(front, send, jobs, arrivals=CROWD):
-    """The replies, and how many requests were handed back. All arrive on D before any decodes."""
-    before = front.decode.log.count(HANDED_BACK), front.metric("num_preemptions_total")
-    front.prefill.rpc("stall_writes")
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        replies = pool.map(send, jobs)
-        try:
-            eventually(lambda: front.metric("num_requests_waiting") == arrivals)
-        finally:
-            front.prefill.rpc("resume_writes")
-        replies = list(replies)
-    check_no_block_is_held(front.prefill, front.decode)
-    assert front.metric("num_preemptions_total") > before[1]
-    assert all(reply.ok for reply in replies), [reply.text for reply in replies]
-    return replies, front.decode.log.count(HANDED_BACK) - before[0]
 
 
 def prompts(seed, length=PROMPT, count=CROWD):

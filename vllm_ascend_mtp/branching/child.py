@@ -3,25 +3,29 @@
 import copy
 import random
 
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_mtp.branching.family import Fork, Markers
+from vllm_ascend_mtp.branching.family import Fork
+from vllm_ascend_mtp.branching.records import Record
+from vllm_ascend_mtp.config.fork_markers import Markers
 
 
 def child_request(
-    request_id: str, root: Request, fork: Fork, markers: Markers, room: int, known_hashes: int
+    record: Record, fork: Fork, markers: Markers, room: int, known_hashes: int
 ) -> Request:
-    """All that the child inherits is its prompt, so its limits and penalties start afresh."""
+    """The root's tokens become the child's prompt, so its limits and penalties start afresh."""
+    root = record.root
     params = copy.copy(root.sampling_params)
     params.max_tokens = min(params.max_tokens, room)
     params.min_tokens = min(params.min_tokens, params.max_tokens)
     params.prompt_logprobs = params.prompt_logprob_token_ids = params.prompt_logprob_start = None
     params._stop_token_ids_set |= {markers.fork}
     if params.seed is not None:
-        # Or the branches would draw the same random number at the same position.
+        # With one seed, the branches would draw the same random number at the same position.
         params.seed = random.Random(f"{params.seed}/{fork.number}").getrandbits(63)
-    return Request(
-        request_id,
+    structured = root.structured_output_request
+    child = Request(
+        f"{record.trunk.request_id}-{fork.number}",
         [*root.all_token_ids[: fork.position], markers.child],
         params,
         pooling_params=None,
@@ -32,4 +36,10 @@ def child_request(
         cache_salt=root.cache_salt,
         block_hasher=root._block_hasher,
         block_hashes=root.block_hashes[:known_hashes],
+        # With None, vLLM looks for the end of the reasoning in the child's prompt.
+        reasoning_ended=record.starts_after_reasoning or None,
+        reasoning_parser_kwargs=structured and structured.reasoning_parser_kwargs,
     )
+    child.kv_transfer_params = None  # The hand-over is the root's alone.
+    child.status = RequestStatus.WAITING  # It never waits for a grammar to compile.
+    return child

@@ -1,58 +1,45 @@
-"""Which models fork, and what that changes in the engine's config."""
+"""Which servers fork, and what that changes in the engine's config."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from vllm_ascend_mtp.branching.family import Markers
+from vllm_ascend_mtp.config.fork_markers import markers_of
+from vllm_ascend_mtp.config.pool import hands_over
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
-_SCHEDULERS = "vllm_ascend_mtp.branching.scheduler"
 # About twenty of HPD-Parsing's largest pages, in 256 MiB.
 _HELD_IMAGE_TOKENS = 131_072
 
 
-def markers_of(model: ModelConfig) -> Markers | None:
-    ids: dict[str, Any] = {
-        name: getattr(model.hf_config, name, None) for name in ("fork_token_id", "child_token_id")
-    }
-    if None in ids.values():
-        return None
-    size = model.get_vocab_size()
-    for name, token in ids.items():
-        if type(token) is not int or not 0 <= token < size:
-            refuse(f"{name} is {token!r}", f"Give it in config.json as a token id below {size}")
-    if len(set(ids.values())) == 1:
-        refuse("fork_token_id and child_token_id are one token", "Correct them in config.json")
-    return Markers(*ids.values())
+def forks(config: VllmConfig) -> bool:
+    """A prefill server never does. The decode server samples the first token again itself."""
+    if config.model_config is None or markers_of(config.model_config) is None:
+        return False
+    return not (hands_over(config) and config.kv_transfer_config.is_kv_producer)
 
 
 def configure_branching(config: VllmConfig) -> None:
-    model, scheduler = config.model_config, config.scheduler_config
-    if model is None or markers_of(model) is None:
+    # vLLM runs this again on each copy of the config, and the copies share a scheduler config.
+    if not forks(config) or getattr(config.scheduler_config, "_is_sized_for_forks", False):
         return
-    if str(scheduler.scheduler_cls).startswith(_SCHEDULERS):  # vLLM checks a copied config anew.
-        return
-    if config.kv_transfer_config is not None:
-        refuse(
-            "forked decoding is not supported with a KV connector",
-            "Remove --kv-transfer-config, or turn forking off with "
-            "--hf-overrides '{\"fork_token_id\": null}'",
-        )
-    if scheduler.scheduler_cls is not None:
-        refuse("a model that forks brings its own scheduler", "Remove --scheduler-cls")
-    kind = "Async" if scheduler.async_scheduling else ""
-    scheduler.scheduler_cls = f"{_SCHEDULERS}.{kind}ForkScheduler"
+    config.scheduler_config._is_sized_for_forks = True
     _make_room_for_images(config)
     _add_overflow_slots(config)
+    if hands_over(config):
+        # A decode server's graphs have no rows for prompt tokens by default. Children need some.
+        config.additional_config = {
+            "graph_prefill_tokens": Settings.graph_prefill_tokens,
+            **config.additional_config,
+        }
 
 
 def _make_room_for_images(config: VllmConfig) -> None:
-    """vLLM's default holds one step's images, so one family would keep out all the others."""
+    """A family keeps its images until it ends, and vLLM's default holds only one step's images."""
     model, scheduler = config.model_config, config.scheduler_config
     is_default = scheduler.encoder_cache_size == scheduler.max_num_batched_tokens
     if model.is_multimodal_model and is_default:

@@ -5,13 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_ascend_mtp.config.fork_markers import Markers
+
 ROOT = 0
 """The root's number. Children count from 1, in the order of their forks."""
-
-
-class Markers(NamedTuple):
-    fork: int
-    child: int
 
 
 class Token(NamedTuple):
@@ -39,7 +36,7 @@ class _Stretch:
     complete: bool = False
 
 
-# One branch that was cut makes the whole response a cut one.
+# If any branch hit a limit, the response reports that reason.
 _PRECEDENCE = "length", "repetition", "stop"
 
 
@@ -47,7 +44,7 @@ class Family:
     def __init__(self, markers: Markers, prompt_length: int, max_children: int) -> None:
         self.children = 0
         self.overran = False
-        """The root asked for a child too many, and nothing it says from there on counts."""
+        """The root has forked more than `max_children` times, so its later tokens are dropped."""
         self._markers = markers
         self._max_children = max_children
         self._root_length = prompt_length
@@ -56,7 +53,7 @@ class Family:
         self._endings: dict[int, Ending] = {}
 
     def add(self, number: int, tokens: Iterable[Token], ending: Ending | None = None) -> list[Fork]:
-        """Take a branch's newly accepted tokens. The forks among them are the caller's to start."""
+        """Take a branch's newly accepted tokens, and return the forks that need a child."""
         forks = []
         if number == ROOT:
             forks = self._add_to_root(tokens)
@@ -69,7 +66,7 @@ class Family:
         return forks
 
     def take_ready(self) -> list[Token]:
-        """The tokens that no unfinished branch can still come before."""
+        """The unsent tokens, up to the newest one of the first branch that is still writing."""
         ready: list[Token] = []
         while self._unsent and self._unsent[0].complete:
             ready += self._unsent.popleft().tokens
@@ -80,7 +77,7 @@ class Family:
 
     @property
     def ending(self) -> Ending | None:
-        """None while any branch lives."""
+        """None until every branch has ended."""
         if self._writing:
             return None
         in_order = (self._endings[number] for number in range(1 + self.children))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from typing_extensions import override
@@ -13,68 +12,47 @@ from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.request_queue import (
-    FCFSRequestQueue,
-    RequestQueue,
-    SchedulingPolicy,
-    TalliedRequestQueue,
-)
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_mtp.branching.admission import BranchAdmission
 from vllm_ascend_mtp.branching.child import child_request
-from vllm_ascend_mtp.branching.config import markers_of
+from vllm_ascend_mtp.branching.connector import RootsOnly
 from vllm_ascend_mtp.branching.family import ROOT, Ending, Family, Fork
+from vllm_ascend_mtp.branching.grammar import give_child_a_grammar, let_root_fork
 from vllm_ascend_mtp.branching.outputs import ending_of, logprobs_of, tokens_of
-from vllm_ascend_mtp.branching.queue import RankedQueue
+from vllm_ascend_mtp.branching.records import Branch, Record
 from vllm_ascend_mtp.branching.trunk import Trunk, allow_sharing
-from vllm_ascend_mtp.config.settings import Settings
+from vllm_ascend_mtp.config.fork_markers import markers_of
 
 logger = init_logger("vllm.ascend_mtp")
 
-
-@dataclass(eq=False)
-class _Record:
-    """A client's request, from its arrival until its last branch ends."""
-
-    root: Request
-    order: tuple[int, int]
-    """Priority, then arrival."""
-    family: Family
-    trunk: Trunk
-    branch_ids: set[str] = field(default_factory=set)
+_STREAMED_INPUT = RequestError(
+    "validation_error",
+    "Streaming input needs a single sequence, and this model forks into several.",
+)
 
 
-@dataclass
-class _Branch:
-    record: _Record
-    number: int
-    shared_tokens: int
-    """How much of the trunk it has a use for, in tokens."""
-
-
-class ForkScheduler(Scheduler):
+class ForkScheduler(BranchAdmission):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         markers = markers_of(self.vllm_config.model_config)
         assert markers is not None
         self._markers = markers
-        self._settings = Settings.of(self.vllm_config).forking
-        self._root_slots = self.max_num_active_reqs - self._settings.child_overflow
         self._shares_blocks = allow_sharing(self.kv_cache_manager)
-        drafting = self.vllm_config.speculative_config
-        self._read_ahead = drafting.speculator_config.num_hash_lookahead_tokens if drafting else 0
+        if self.has_mamba_layers and not self._shares_blocks:
+            logger.warning(
+                "vLLM keeps no earlier recurrent states without prefix caching, so each forked "
+                "child will compute its whole prefix again. Add --enable-prefix-caching."
+            )
         self._arrivals = itertools.count()
-        self._unguessable = uuid.uuid4().hex
-        self._records: dict[str, _Record] = {}
-        self._branches: dict[str, _Branch] = {}
-        # vLLM admits from the second queue first, even while it is pausing. Children wait there.
-        self.waiting, self.kv_holding_waiting = self._make_queue(), self._make_queue()
-        self.cache_aware_window = 0
+        # Every child's id starts with this. It is random, so that no client's id does.
+        self._child_prefix = prefix = uuid.uuid4().hex
+        if (connector := self.get_kv_connector()) is not None:
+            self.connector = RootsOnly(connector, lambda name: name.startswith(prefix))
 
     # Arrivals and aborts
 
@@ -88,18 +66,24 @@ class ForkScheduler(Scheduler):
         arrival = next(self._arrivals)
         priority = root.priority if self.policy == SchedulingPolicy.PRIORITY else 0
         family = Family(self._markers, root.num_prompt_tokens, self._settings.max_children)
-        name = f"{self._unguessable}-{arrival}"
+        name = f"{self._child_prefix}-{arrival}"
         trunk = Trunk(name, root, self.kv_cache_manager, self.encoder_cache_manager)
-        record = self._records[root.request_id] = _Record(root, (priority, arrival), family, trunk)
-        self._enrol(root, _Branch(record, ROOT, shared_tokens=0))
+        structured = root.structured_output_request
+        has_reasoned = bool(structured and structured.reasoning_ended)
+        record = Record(root, (priority, arrival), family, trunk, has_reasoned)
+        self._records[root.request_id] = record
+        self._enrol(root, Branch(record, ROOT, shared_tokens=0))
         root.sampling_params._stop_token_ids_set -= {self._markers.fork}
-        if root.use_structured_output or root.resumable:
-            feature = "Streaming input" if root.resumable else "Structured output"
-            message = f"{feature} needs a single sequence, and this model forks into several."
-            error = RequestError("validation_error", message)
-            self.grammar_compile_error_reqs[root.request_id] = error
+        if root.resumable:
+            self.grammar_compile_error_reqs[root.request_id] = _STREAMED_INPUT
 
-    def _enrol(self, request: Request, branch: _Branch) -> None:
+    @override
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        if is_ready := super()._handle_blocked_waiting_request(request):
+            let_root_fork(request, self._markers.fork)
+        return is_ready
+
+    def _enrol(self, request: Request, branch: Branch) -> None:
         self._branches[request.request_id] = branch
         branch.record.branch_ids.add(request.request_id)
 
@@ -107,7 +91,7 @@ class ForkScheduler(Scheduler):
     def finish_requests(
         self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus
     ) -> list[Request]:
-        """Ends whole families, and returns their roots, which alone the client knows."""
+        """Ends whole families. Returns only their roots, since a client knows no child's id."""
         if request_ids is None:
             request_ids = self._records
         elif isinstance(request_ids, str):
@@ -127,11 +111,11 @@ class ForkScheduler(Scheduler):
     def _free_request(self, request: Request, delay_free_blocks: bool = False) -> Any:
         freed = super()._free_request(request, delay_free_blocks)
         if self.finished_req_ids_dict is not None:
-            # Told of this, a data-parallel client would forget which engine to send an abort to.
+            # A DP client forgets a finished request's engine, and could not abort its children.
             self.finished_req_ids_dict[request.client_index].discard(request.request_id)
         return freed
 
-    def _forget(self, record: _Record) -> None:
+    def _forget(self, record: Record) -> None:
         root = record.root
         record.trunk.release()
         for name in record.branch_ids:
@@ -140,68 +124,10 @@ class ForkScheduler(Scheduler):
         if self.finished_req_ids_dict is not None:
             self.finished_req_ids_dict[root.client_index].add(root.request_id)
 
-    # Who runs
-
-    @override
-    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        self.running.sort(key=self._running_rank)
-        scheduled = super().schedule(throttle_prefills)
-        if self._is_stuck(scheduled):
-            holding = [record for record in self._records.values() if record.trunk.holds_anything]
-            if holding:
-                max(holding, key=lambda record: record.order).trunk.release()
-        return scheduled
-
-    def _is_stuck(self, scheduled: SchedulerOutput) -> bool:
-        """vLLM can preempt a request, but not a trunk."""
-        if scheduled.total_num_scheduled_tokens or self.pause_state == PauseState.PAUSED_ALL:
-            return False
-        in_flight = any(request.num_in_flight_tokens for request in self.requests.values())
-        return bool(scheduled.preempted_req_ids) or not in_flight
-
-    def _make_queue(self) -> RequestQueue:
-        queue, tally = RankedQueue(self._waiting_rank), self.queued_workload_tally
-        return queue if tally is None else TalliedRequestQueue(queue, tally)
-
-    def _waiting_rank(self, request: Request) -> tuple[int, ...]:
-        branch = self._branches[request.request_id]
-        return *branch.record.order, branch.number
-
-    def _running_rank(self, request: Request) -> tuple[int, ...]:
-        """The last is the first to be preempted, and the last to get a share of the step."""
-        branch = self._branches[request.request_id]
-        is_root = branch.number == ROOT
-        has_forked = is_root and branch.record.family.children > 0
-        return request.is_prefill_chunk, is_root, has_forked, *branch.record.order, branch.number
-
-    @override
-    def _holds_kv_blocks(self, request: Request) -> bool:
-        return self._branches[request.request_id].number != ROOT
-
-    @override
-    def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
-        """The roots, which vLLM asks for once no child is waiting."""
-        crowded = self.get_kv_cache_usage() > self._settings.root_cache_threshold
-        if self.running and (crowded or len(self.running) >= self._root_slots):
-            return FCFSRequestQueue()
-        return self.waiting
-
-    @override
-    def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        refused = request.request_id in self.grammar_compile_error_reqs
-        return not refused and super()._handle_blocked_waiting_request(request)
-
-    @override
-    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        super()._preempt_request(request, *args, **kwargs)
-        if self._holds_kv_blocks(request):
-            self.waiting.remove_request(request)
-            self.kv_holding_waiting.add_request(request)
-
     # What branches share
 
     def _shared_before(self, position: int) -> int:
-        """The whole blocks that do not depend on the token at `position`, even in drafts."""
+        """How many tokens lie in whole blocks that do not depend on the token at `position`."""
         if not self._shares_blocks:
             return 0
         return max(0, position - self._read_ahead) // self.block_size * self.block_size
@@ -219,16 +145,22 @@ class ForkScheduler(Scheduler):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        """The last moment at which a branch that ends in this step has its blocks."""
+        """The trunk grows here, before vLLM frees the blocks of a branch that has just ended."""
         kept, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
         branch = self._branches[request.request_id]
-        if branch.number == ROOT:
-            for position, token in enumerate(kept, request.num_tokens - len(kept)):
-                # A recurrent state may be gone by the time a fork needs it.
-                if token == self._markers.fork or self.has_mamba_layers:
-                    branch.shared_tokens = self._shared_before(position)
-        if not is_stale:  # Or it was preempted since, and has no blocks.
-            branch.record.trunk.grow(request, branch.shared_tokens)
+        trunk, fork_positions = branch.record.trunk, []
+        if branch.is_root:
+            first = request.num_tokens - len(kept)
+            fork_positions = [at for at, t in enumerate(kept, first) if t == self._markers.fork]
+            if self.has_mamba_layers:  # vLLM frees a state before any fork shows a need for it.
+                branch.shared_tokens = self._shared_before(request.num_tokens - 1)
+            elif fork_positions:
+                branch.shared_tokens = self._shared_before(fork_positions[-1])
+        if not is_stale:  # A stale output's request has been preempted, and has no blocks.
+            trunk.grow(request, branch.shared_tokens)
+        for position in fork_positions:
+            trunk.keep_state_for(self._shared_before(position))
+        trunk.drop_unused_states()
         return kept, stopped
 
     @override
@@ -257,13 +189,12 @@ class ForkScheduler(Scheduler):
         }
         by_client = super().update_from_output(scheduler_output, model_runner_output)
         for batch in by_client.values():
-            # A family that failed is already forgotten, and its error is under the root's id.
-            errors = [each for each in batch.outputs if each.finish_reason == FinishReason.ERROR]
-            replies: dict[_Record, EngineCoreOutput | None] = {}
+            errors = self._take_errors(batch.outputs)
+            replies: dict[Record, EngineCoreOutput | None] = {}
             for output in batch.outputs:
                 if branch := self._branches.get(output.request_id):
                     self._take_output(branch, output)
-                    if branch.number == ROOT:
+                    if branch.is_root:
                         replies[branch.record] = output
                     replies.setdefault(branch.record)
             batch.outputs = [
@@ -272,33 +203,48 @@ class ForkScheduler(Scheduler):
             ]
         return by_client
 
-    def _take_output(self, branch: _Branch, output: EngineCoreOutput) -> None:
+    def _take_errors(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
+        """One error for each family that has failed, under its root's id."""
+        errors = []
+        for output in outputs:
+            if output.finish_reason != FinishReason.ERROR:
+                continue
+            # vLLM ends a branch alone if its grammar rejects a token. Other errors end the family.
+            if branch := self._branches.get(output.request_id):
+                output.request_id, output.new_token_ids = branch.record.root.request_id, []
+                output.new_logprobs = None
+                self.finish_requests(output.request_id, RequestStatus.FINISHED_ERROR)
+            errors.append(output)
+        of_roots = (each for each in errors if not each.request_id.startswith(self._child_prefix))
+        return list({each.request_id: each for each in of_roots}.values())
+
+    def _take_output(self, branch: Branch, output: EngineCoreOutput) -> None:
         record, root = branch.record, branch.record.root
         root.num_nans_in_logits = max(root.num_nans_in_logits, output.num_nans_in_logits)
         for fork in record.family.add(branch.number, tokens_of(output), ending_of(output)):
             self._start_child(record, fork)
-        overran = branch.number == ROOT and record.family.overran
+        overran = branch.is_root and record.family.overran
         if overran:
             super().finish_requests(root.request_id, RequestStatus.FINISHED_LENGTH_CAPPED)
         if output.finished or overran:
             record.branch_ids.remove(output.request_id)
             del self._branches[output.request_id]
 
-    def _start_child(self, record: _Record, fork: Fork) -> None:
+    def _start_child(self, record: Record, fork: Fork) -> None:
         root, room = record.root, self.max_model_len - fork.position - 1
         logger.debug("Request %s forks child %d at position %d.", root.request_id, *fork)
         if room == 0:
             record.family.add(fork.number, [], Ending("length"))
             return
-        name = f"{record.trunk.request_id}-{fork.number}"
         hashed = max(0, fork.position - self._read_ahead) // self.hash_block_size
-        child = child_request(name, root, fork, self._markers, room, hashed)
-        self._enrol(child, _Branch(record, fork.number, self._shared_before(fork.position)))
+        child = child_request(record, fork, self._markers, room, hashed)
+        give_child_a_grammar(child, root, self._markers.fork, self.structured_output_manager)
+        self._enrol(child, Branch(record, fork.number, self._shared_before(fork.position)))
         super().add_request(child)
         child.spec_decode_metrics = root.spec_decode_metrics
 
-    def _reply(self, record: _Record, of_root: EngineCoreOutput | None) -> EngineCoreOutput | None:
-        """The root's own output is the base, since it carries what is known of the prompt."""
+    def _reply(self, record: Record, of_root: EngineCoreOutput | None) -> EngineCoreOutput | None:
+        """It reuses the root's output, which carries the prompt's logprobs and statistics."""
         root, tokens, ending = record.root, record.family.take_ready(), record.family.ending
         reply = of_root or EngineCoreOutput(root.request_id, [], trace_headers=root.trace_headers)
         if not (tokens or ending or reply.events):
@@ -315,4 +261,4 @@ class ForkScheduler(Scheduler):
 
 
 class AsyncForkScheduler(ForkScheduler, AsyncScheduler):
-    pass
+    """For a command that names it in --scheduler-cls. No command needs to."""

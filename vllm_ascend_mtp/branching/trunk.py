@@ -18,8 +18,8 @@ def allow_sharing(cache: KVCacheManager) -> bool:
     ):
         return False
     for manager in managers:
-        # Only a caching manager lets a request adopt blocks. With prefix caching off, requests have
-        # no hashes, so it still caches nothing.
+        # Only a caching manager lets a request adopt blocks. With prefix caching off, vLLM
+        # still looks nothing up by hash, so only a family's own branches share blocks.
         manager.enable_caching = True
     return True
 
@@ -30,13 +30,16 @@ class Trunk:
     def __init__(
         self, name: str, root: Request, cache: KVCacheManager, images: EncoderCacheManager
     ) -> None:
-        # With these two the encoder cache takes a trunk for a request.
+        # The encoder cache reads only these two attributes, so a trunk can pose as a request.
         self.request_id, self.mm_features = name, root.mm_features
         self.length = 0
         self._cache = cache
         self._images = images
         self._managers = cache.coordinator.single_type_managers
         self._blocks: list[list[KVCacheBlock]] = [[] for _ in self._managers]
+        self._has_states = any(isinstance(each, MambaManager) for each in self._managers)
+        self._spare_states: list[int] = []
+        """The rising lengths at which it holds a recurrent state that no fork has needed yet."""
 
     def grow(self, branch: Request, length: int) -> None:
         """`branch` has computed the root's first `length` tokens, which fill whole blocks."""
@@ -53,17 +56,42 @@ class Trunk:
             ]
             pool.touch(new)
             held += new
+        step = self._cache.coordinator.scheduler_block_size
+        if self._has_states:
+            self._spare_states += range(self.length + step, length + 1, step)
         self.length = length
 
+    def keep_state_for(self, most: int) -> None:
+        """A child will resume from at most this many tokens."""
+        if self._spare_states and (length := self._resumable(most)) in self._spare_states:
+            self._spare_states.remove(length)
+
+    def drop_unused_states(self) -> None:
+        """A state takes a block in each recurrent group, and a new fork needs only the newest."""
+        if len(self._spare_states) < 2:
+            return
+        pool, newest = self._cache.block_pool, self._resumable(self.length)
+        unused = [length for length in self._spare_states if length != newest]
+        self._spare_states = [newest] * (newest in self._spare_states)
+        for manager, held in zip(self._managers, self._blocks, strict=True):
+            if isinstance(manager, MambaManager):
+                for index in (length // manager.block_size - 1 for length in unused):
+                    pool.free_blocks([held[index]])
+                    held[index] = pool.null_block
+
     def prefix(self, most: int) -> tuple[KVCacheBlocks, int]:
-        """The longest prefix to resume from. Not every block's end has a recurrent state."""
+        """The blocks to resume from, and how many tokens they hold."""
+        length, groups = self._resumable(most), zip(self._managers, self._blocks, strict=True)
+        return KVCacheBlocks(tuple(held[: length // m.block_size] for m, held in groups)), length
+
+    def _resumable(self, most: int) -> int:
+        """The longest prefix of whole blocks that ends in a recurrent state, if it needs one."""
         step = self._cache.coordinator.scheduler_block_size
         groups = list(zip(self._managers, self._blocks, strict=True))
         for length in range(min(most, self.length), 0, -step):
             if not any(held[length // manager.block_size - 1].is_null for manager, held in groups):
-                blocks = tuple(held[: length // manager.block_size] for manager, held in groups)
-                return KVCacheBlocks(blocks), length
-        return self._cache.empty_kv_cache_blocks, 0
+                return length
+        return 0
 
     def hold_images(self, branch: Request) -> None:
         for index in self._images.get_cached_input_ids(branch):
@@ -78,4 +106,5 @@ class Trunk:
             self._cache.block_pool.free_blocks(reversed(held))
             held.clear()
         self.length = 0
+        self._spare_states.clear()
         self._images.free(self)

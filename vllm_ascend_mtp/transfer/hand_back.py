@@ -1,9 +1,10 @@
-"""D gives a preempted request back to its router, and goes on with it when it returns.
+"""The decode server hands a preempted request back to its router, and resumes it on its return.
 
-The request returns as it first came, with its output so far beside it. So its limits, penalties
-and seed go on where they were, and the API server parses the output from its start.
+The router sends the original request again, with the output so far in `resume`. So its limits,
+penalties and seed continue, and the API server parses the output from its start.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from typing_extensions import override
@@ -15,6 +16,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_mtp.config.fork_markers import markers_of
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.transfer.handover import is_one_of_several_choices
 from vllm_ascend_mtp.transfer.scheduler import TransferScheduler
@@ -30,6 +32,7 @@ class HandBackScheduler(TransferScheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self._hands_back = Settings.of(vllm_config).recompute_scheduler_enable
         self._vocabulary = vllm_config.model_config.get_vocab_size()
+        self._markers = markers_of(vllm_config.model_config)
         self._leaving: set[str] = set()
         self._earlier: dict[str, list[int]] = {}
         """The output that a request returned with, until it goes out with the first new token."""
@@ -57,12 +60,14 @@ class HandBackScheduler(TransferScheduler):
             return "must have a list of token ids as its output"
         if not self._can_resume(request):
             return "cannot serve logprobs, a grammar, images or several choices"
+        if self._has_forked(output):
+            return "cannot have the fork token in its output"
         if len(output) >= min(request.max_tokens, self.max_model_len - request.num_tokens):
             return "leaves no token to generate"
         return None
 
     def _can_resume(self, request: Request) -> bool:
-        """Whether its tokens are all that there is to know of the request and its answer."""
+        """Whether the request can be rebuilt from its prompt and output tokens alone."""
         sampling = request.sampling_params
         return not (
             sampling is None
@@ -74,7 +79,12 @@ class HandBackScheduler(TransferScheduler):
             or self.return_sampling_mask
             or self.aux_output_connector is not None
             or is_one_of_several_choices(request)
+            or self._has_forked(request.output_token_ids)
         )
+
+    def _has_forked(self, output: Iterable[int]) -> bool:
+        """A root's tokens say nothing of its children's, so a family stays on this server."""
+        return self._markers is not None and self._markers.fork in output
 
     @override
     def _update_request_with_output(
@@ -98,7 +108,7 @@ class HandBackScheduler(TransferScheduler):
         params = request.kv_transfer_params or {}
         # A router that sends both halves at once never passes on P's answer, and never resubmits.
         has_router = params.get("prefilled") and params.get("hand_back", True)
-        # Or it could go to and fro for ever.
+        # Without a new token since it last returned, it could be handed back for ever.
         has_advanced = request.num_output_tokens and request.request_id not in self._earlier
         if self._hands_back and has_router and has_advanced and self._can_resume(request):
             self._leaving.add(request.request_id)
