@@ -12,6 +12,12 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm_ascend_mtp.attention.builder import cache_shard
 
 
+def transfer_worker():
+    """With a pool, the hand-over's connector is the first of two."""
+    connector = get_kv_transfer_group()
+    return getattr(connector, "_connectors", [connector])[0].connector_worker
+
+
 class HandOverWindows:
     def watch_new_requests(self):
         runner, add_requests = self.model_runner, self.model_runner.add_requests
@@ -57,7 +63,7 @@ class HandOverWindows:
 
     def stall_writes(self):
         """Each write moves its first span, says so in the log, and waits for `resume_writes`."""
-        sender = get_kv_transfer_group().connector_worker
+        sender = transfer_worker()
         send, self._resumed = sender._send_blocks, threading.Event()
 
         def stalled(session, *columns):
@@ -69,18 +75,18 @@ class HandOverWindows:
         sender._send_blocks = stalled
 
     def resume_writes(self):
-        del get_kv_transfer_group().connector_worker._send_blocks
+        del transfer_worker()._send_blocks
         self._resumed.set()
 
     def registered_regions(self):
         """Each as it is given to Mooncake, and the cache's memory in it."""
-        rank = get_kv_transfer_group().connector_worker
+        rank = transfer_worker()
         caches = rank.seen_base_addresses, rank._kv_data_lens
         given = [(region.base_addr, region.length) for region in rank._memory_regions(*caches)]
         return list(zip(given, zip(*caches, strict=True), strict=True))
 
     def deadlines(self):
-        held = get_kv_transfer_group().connector_worker.reqs_need_send
+        held = transfer_worker().reqs_need_send
         return [each.expire_time for each in list(held.values())]
 
     def listeners(self):

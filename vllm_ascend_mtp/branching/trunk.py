@@ -17,10 +17,11 @@ def allow_sharing(cache: KVCacheManager) -> bool:
         for manager in managers
     ):
         return False
-    for manager in managers:
-        # Only a caching manager lets a request adopt blocks. With prefix caching off, vLLM
-        # still looks nothing up by hash, so only a family's own branches share blocks.
+    for manager in managers if not cache.enable_caching else ():
+        # Only a caching manager lets a request adopt blocks. It must still hash none, although a
+        # connector gives requests hashes, since this block pool would never clear them.
         manager.enable_caching = True
+        manager.cache_blocks = lambda *_, **__: None
     return True
 
 
