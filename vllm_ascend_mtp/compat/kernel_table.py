@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_ascend_mtp.compat import (
+    block_copy,
     prompt_logprob,
 )
 from vllm_ascend_mtp.sampling import (
@@ -25,6 +26,7 @@ _SAMPLE = f"{_RUNNER}.sample"
 
 # For `vllm.triton_utils.dispatcher.register_kernels`.
 OVERRIDES: dict[str, Callable[..., Any]] = {
+    "vllm.v1.worker.utils.copy_kv_cache_blocks_inplace": block_copy.copy_kv_cache_blocks_inplace,
     f"{_RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": (
         structured_outputs.apply_grammar_bitmask
     ),
