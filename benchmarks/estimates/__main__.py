@@ -12,6 +12,10 @@ from tqdm import tqdm
 
 from benchmarks.estimates import growth, report, targets
 from benchmarks.estimates.cases import CASES, Case
+from benchmarks.forking import __main__ as forking
+
+_FORKING = "HPD-Parsing, forked"
+"""The name by which --only chooses the estimates for a whole page."""
 
 
 def estimate(case: Case, baseline: bool, more_flags: list[str]) -> dict[str, Any]:
@@ -49,21 +53,31 @@ def main() -> None:
     add("--calibration", metavar="FILE", help="correct the clock by `doctor --time`")
     add("--out", type=Path, default=Path("build/bench"), help="where the plot and raw figures go")
     given = parser.parse_args()
-    if not (cases := [case for case in CASES if given.only in case.name]):
+    cases = [case for case in CASES if given.only in case.name]
+    with_forking = given.only in _FORKING
+    if not (cases or with_forking):
         parser.error(f"No step has {given.only!r} in its name.")
     given.out.mkdir(parents=True, exist_ok=True)
     flags = ["--calibration", given.calibration] if given.calibration else []
+    if cases:
+        report_steps(cases, flags, given.out)
+    if with_forking:
+        print()
+        forking.main([*flags, "--out", str(given.out)])
+
+
+def report_steps(cases: list[Case], flags: list[str], out: Path) -> None:
     rows = []
     for case in tqdm(cases, unit="step"):
         baseline = estimate(case, True, flags) if case.with_baseline else None
         rows.append(report.Row(case, estimate(case, False, flags), baseline))
         raw = {row.case.name: {"ours": row.ours, "baseline": row.baseline} for row in rows}
-        (given.out / "estimates.json").write_text(json.dumps(raw, indent=2))
-    report.plot(rows, given.out / "estimates.png")
+        (out / "estimates.json").write_text(json.dumps(raw, indent=2))
+    report.plot(rows, out / "estimates.png")
     print(report.text(rows))
     estimates = {row.case.name: row.ours for row in rows}
     print(f"\n{targets.text(estimates)}\n\n{growth.text(estimates)}")
-    print(f"\nThe plot and each operator's time are in {given.out}.")
+    print(f"\nThe plot and each operator's time are in {out}.")
 
 
 if __name__ == "__main__":

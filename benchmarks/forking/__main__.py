@@ -21,7 +21,7 @@ def main(flags: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--chip", choices=CHIPS, default="A3", help="one die of an A3, or an A2")
     add("--blocks", type=int, default=page.BLOCKS, help="on a page")
-    add("--pages", type=int, nargs="+", default=[1], help="how many arrive at once")
+    add("--pages", type=int, nargs="+", default=[1, 16], help="how many arrive at once")
     add("--acceptance", type=float, default=page.ACCEPTED_LENGTH, help="tokens a step with P-MTP")
     add("--calibration", type=Path, help="correct the clock by `doctor --time`")
     add("--out", type=Path, default=Path("build/bench"), help="where the raw figures go")

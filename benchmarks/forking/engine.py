@@ -14,11 +14,14 @@ from vllm.v1.request import Request
 from benchmarks.forking.page import Script
 from vllm_ascend_mtp.reference.parser.tokens import CHILD, FORK
 from vllm_ascend_mtp.simulator.clock.estimate import summarize
-from vllm_ascend_mtp.simulator.clock.journal import recording
+from vllm_ascend_mtp.simulator.clock.journal import Journal, recording
 from vllm_ascend_mtp.simulator.clock.pricing import Pricer
 from vllm_ascend_mtp.simulator.clock.table import CostTable
 from vllm_ascend_mtp.simulator.clock.timeline import play, play_steadily
 from vllm_ascend_mtp.tools.preflight.rank import ShapesWorker
+
+_REPRICED_EVERY = 64
+"""Tokens of context."""
 
 
 class ScriptedScheduler(AsyncScheduler):
@@ -66,14 +69,24 @@ class TimedStep(NamedTuple):
 
 
 class TimedWorker(ShapesWorker):
+    """Pricing is slow, so steps that repeat a batch are priced again only as it grows."""
+
     table: CostTable
     steps: list[TimedStep]
+    _journal: Journal | None = None
+    _batch: object = None
+    _repeats = 0
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        if scheduler_output.total_num_scheduled_tokens:
-            self._eager_before = self.step_ledger()["all_eager_steps"]
-            self._recording = ExitStack()
+        if not (tokens := scheduler_output.num_scheduled_tokens):
+            return super().execute_model(scheduler_output)
+        context = max(scheduler_output.scheduled_cached_reqs.num_computed_tokens, default=0)
+        batch = tokens, context // _REPRICED_EVERY
+        self._batch, self._repeats = batch, (self._repeats + 1) * (batch == self._batch)
+        self._eager_before = self.step_ledger()["all_eager_steps"]
+        self._recording, self._journal = ExitStack(), None
+        if self._repeats < 2:  # The first may update attention's tasks, and the second is typical.
             pricer = Pricer(self.table.chip, table=self.table)
             self._journal = self._recording.enter_context(recording(pricer))
             self._journal.begin_step()
@@ -83,9 +96,11 @@ class TimedWorker(ShapesWorker):
     def sample_tokens(self, grammar_output: Any) -> Any:
         with self._recording:
             output = super().sample_tokens(grammar_output)
+        if (journal := self._journal) is None:
+            self.steps.append(self.steps[-1])
+            return output
         is_eager = self.step_ledger()["all_eager_steps"] != self._eager_before
         # As in preflight, the host prepares a replayed step while the device runs the one before.
-        timeline = play(self._journal) if is_eager else play_steadily(self._journal, in_flight=2)
-        estimate = summarize(timeline)
+        estimate = summarize(play(journal) if is_eager else play_steadily(journal, in_flight=2))
         self.steps.append(TimedStep(estimate.step_ms, estimate.error, is_eager))
         return output

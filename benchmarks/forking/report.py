@@ -35,9 +35,10 @@ def text(setup: Setup, results: list[Result]) -> str:
     ]
     table, first = tabulate(lines, "keys", tablefmt="github", disable_numparse=True), results[0]
     return (
-        f"ESTIMATES by the simulator's clock for HPD-Parsing on one {setup.chip} device, over every "
-        f"step, with the vision tower and the prefill.\nAssumed: {first.prompt_tokens:,} prompt "
-        f"tokens and {first.output_tokens:,} output tokens in {setup.blocks} blocks, each of "
+        f"ESTIMATES by the simulator's clock for HPD-Parsing on one {setup.chip} device, over "
+        f"every step, with the vision tower and the prefill.\nAssumed: "
+        f"{first.prompt_tokens:,} prompt tokens "
+        f"and {first.output_tokens:,} output tokens in {setup.blocks} blocks, each of "
         f"{page.LAYOUT_TOKENS} layout tokens, a marker and {min(page.CONTENT_TOKENS)} to "
         f"{max(page.CONTENT_TOKENS)} of content. With {page.DRAFTS} drafts, a step gives a branch "
         f"{setup.accepted_length:g} tokens.\n\n{table}\n\n{_PAPER}"

@@ -116,6 +116,9 @@ class Worker:
         for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.rows[name].tables, blocks or (), strict=False):
                 table += more
+        for source, target in step.kv_cache_block_copies or ():
+            for slot in range(self.block_size):
+                self.slots[target, slot] = self.slots.get((source, slot))
         for name, indices in step.scheduled_encoder_inputs.items():
             images = [self.rows[name].images[index].identifier for index in indices]
             self.images.update(images)

@@ -196,13 +196,13 @@ def test_a_pause_that_waits_lets_families_finish_and_admits_no_root():
 
 
 def test_an_image_is_encoded_once_though_another_page_wants_its_room():
-    """The image ends in the block that the first children compute again."""
+    """The image ends in a partial block, of which the first children get a copy."""
     bench = Bench(page(3, prompt_length=18), block_size=16, image_room=20)
     for first in 1, 2:
         bench.add(str(first), [first] * 18, images=[(f"image {first}", 1, 16)])
     bench.finish()
     assert bench.worker.encoded == {"image 1": 1, "image 2": 1}
-    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [16] * 6
+    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [17] * 6
 
 
 def test_a_request_whose_images_do_not_fit_together_does_not_wait_for_itself():
@@ -283,3 +283,17 @@ def test_a_command_may_name_the_forking_scheduler(name):
     bench.add("page", PROMPT)
     bench.finish()
     assert bench.replies["page"].tokens == MERGED
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_root_that_resumes_in_a_copy_of_the_images_block_shares_that_copy(caching):
+    """The trunk's own partial block never got the root's later tokens."""
+    model = page(3, prompt_length=18, layout=(FORK, *[10] * 15))
+    bench = Bench(model, block_size=16, image_room=20, caching=caching)
+    bench.add("page", [1] * 18, images=[("image", 1, 16)])
+    bench.run_until(lambda: len(bench.worker.starts) == 2)
+    bench.scheduler.running.remove(root := bench.scheduler.requests["page"])
+    bench.scheduler._preempt_request(root, 0)
+    bench.finish()
+    assert [shared for _, shared in bench.worker.starts] == [0, 17, 17, 32, 48]
+    assert bench.replies["page"].tokens == bench.expected([1] * 18).merged

@@ -29,3 +29,4 @@ def test_the_decode_server_forks_and_no_block_stays_held(demo_parser, oracle):
 
         check_no_block_is_held(*servers)
         assert RECOMPUTE not in front.decode.log
+        assert front.decode.rpc("step_ledger")[0]["all_eager_steps"] == 0

@@ -50,6 +50,8 @@ def test_the_vendors_command_parses_pages_in_graphs(server, oracle):
     for seed in range(3):
         check_pages(server, oracle, [5], seed=10 + seed)
     check_decoding_stays_in_graphs(server)
+    # Only a page's own prompt is eager, though its image ends in its children's partial block.
+    assert server.rpc("step_ledger")[0]["all_eager_steps"] <= 6
     assert server.metric("spec_decode_num_accepted_tokens_total") > 500
     assert 32 in {graph["requests"] for graph in server.rpc("captured_graphs")[0]}
     for flag in "--attention-backend", "--attention-config.use_prefill_query_quantization":

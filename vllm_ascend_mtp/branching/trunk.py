@@ -1,5 +1,6 @@
 """What a family keeps in the caches, whichever of its branches are running."""
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -43,17 +44,19 @@ class Trunk:
         """The rising lengths at which it holds a recurrent state that no fork has needed yet."""
 
     def grow(self, branch: Request, length: int) -> None:
-        """`branch` has computed the root's first `length` tokens, which fill whole blocks."""
+        """`branch` has computed the root's first `length` tokens. The last block may be partial."""
         if length <= self.length:
             return
         pool, tables = self._cache.block_pool, self._cache.get_blocks(branch.request_id).blocks
         for manager, held, table in zip(self._managers, self._blocks, tables, strict=True):
+            if self.length % manager.block_size:  # The branch may have filled a copy of this one.
+                pool.free_blocks([held.pop()])
             unaligned = ()
             if isinstance(manager, MambaManager):
                 unaligned = manager._mid_block_states.get(branch.request_id, ())
             new = [
                 pool.null_block if index in unaligned else table[index]
-                for index in range(len(held), length // manager.block_size)
+                for index in range(len(held), cdiv(length, manager.block_size))
             ]
             pool.touch(new)
             held += new
@@ -83,13 +86,16 @@ class Trunk:
     def prefix(self, most: int) -> tuple[KVCacheBlocks, int]:
         """The blocks to resume from, and how many tokens they hold."""
         length, groups = self._resumable(most), zip(self._managers, self._blocks, strict=True)
-        return KVCacheBlocks(tuple(held[: length // m.block_size] for m, held in groups)), length
+        blocks = tuple(held[: cdiv(length, manager.block_size)] for manager, held in groups)
+        return KVCacheBlocks(blocks), length
 
     def _resumable(self, most: int) -> int:
-        """The longest prefix of whole blocks that ends in a recurrent state, if it needs one."""
-        step = self._cache.coordinator.scheduler_block_size
+        """The longest prefix that it holds. With recurrent layers it must end in a state."""
+        longest, step = min(most, self.length), self._cache.coordinator.scheduler_block_size
+        if not self._has_states:
+            return longest
         groups = list(zip(self._managers, self._blocks, strict=True))
-        for length in range(min(most, self.length), 0, -step):
+        for length in range(longest, 0, -step):
             if not any(held[length // manager.block_size - 1].is_null for manager, held in groups):
                 return length
         return 0
