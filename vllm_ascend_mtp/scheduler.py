@@ -54,7 +54,7 @@ def extended(chosen: type, config: VllmConfig) -> type:
 
 
 class NanScheduler(Scheduler):
-    """Ends a request whose step gave NaN, and lets nothing that it wrote reach another.
+    """Ends a request whose step gave NaN, and keeps the blocks that it wrote from other requests.
 
     Attention multiplies the tokens that it hides by zero, so one NaN spoils a whole chunk, and
     vLLM enters a chunk's blocks in the prefix cache as soon as it schedules them.

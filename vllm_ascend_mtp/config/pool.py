@@ -55,7 +55,7 @@ def add_pool(config: VllmConfig, given: dict[str, Any]) -> None:
         "cache_prefix": str(kept.get("cache_prefix", "")),
         "enable_lookup": not consumes or kept.get("consumer_is_to_load", False),
         "save_decode_cache": consumes and kept.get("consumer_is_to_put", False),
-        "lookup_async": True,  # Or a slow master would hold up every request's step.
+        "lookup_async": True,  # A slow master must not hold up the running requests.
         "lookup_rpc_port": uuid.uuid4().hex[:12],  # It only names a local socket.
         # A device's memory can be registered with one engine of a process.
         "reuse_pd_transfer_engine": config.kv_transfer_config is not None,
@@ -71,7 +71,7 @@ def add_pool(config: VllmConfig, given: dict[str, Any]) -> None:
 
 @contextmanager
 def pool_set_aside(config: VllmConfig) -> Iterator[None]:
-    """Meanwhile the config holds the hand-over's connector alone, or none."""
+    """Within this context the config holds only the P/D connector, or none if there is none."""
     if not has_pool(config):
         yield
         return

@@ -1,4 +1,4 @@
-"""vLLM's store connector, and the one that holds it beside any hand-over."""
+"""vLLM's store connector, and the outer connector that holds it and any P/D connector."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class AscendStoreConnector(MooncakeStoreConnector):
         return False
 
     def join(self, model: torch.nn.Module) -> str | None:
-        """Says why it could not. A hit needs every rank, so they all join or none does."""
+        """Returns the reason if it fails. A hit needs every rank, so all join or none does."""
         config, transfer = copy.copy(self._vllm_config), self._kv_transfer_config
         extra, fault = dict(transfer.kv_connector_extra_config), None
         extra["cache_prefix"] += namespace(config, self._kv_cache_config, model)
@@ -73,7 +73,7 @@ class _Joined(KVConnectorHandshakeMetadata):
 
 
 class _Reports(MultiKVConnectorWorkerMetadata):
-    """The transfer's scheduler reads why pulls have failed from the outer connector's."""
+    """Passes on why pulls failed, since `TransferScheduler` sees only the outer metadata."""
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -85,7 +85,7 @@ class _Reports(MultiKVConnectorWorkerMetadata):
 
 
 class ConnectorWithPool(MultiConnector):
-    """The pool comes last. If the workers cannot join it, both sides go on without it."""
+    """The pool is the last connector. If joining fails, the scheduler and the workers drop it."""
 
     fault: str | None = None
 

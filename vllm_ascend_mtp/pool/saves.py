@@ -1,4 +1,4 @@
-"""The scheduler's side of the pool: a block is saved only once its step is known to be sound.
+"""The scheduler's side of the pool: a block is saved once its step is known to have no NaN.
 
 vLLM saves a chunk in the step that computes it. One NaN spoils the whole chunk, and a spoiled block
 in the pool would fail every request with that prefix, on every server.
@@ -38,7 +38,7 @@ class _Held(NamedTuple):
 
     @property
     def is_void(self) -> bool:
-        """A request that shares a spoiled block is preempted, and the spoiler fails."""
+        """After a NaN, its own request fails and any that shares its blocks is preempted."""
         request = self.request
         if request.status == RequestStatus.FINISHED_ERROR:
             return True

@@ -21,12 +21,12 @@ from vllm_ascend_mtp.transfer.messages import Identity
 from vllm_ascend_mtp.transfer.rank import DEVICE_PAGE, opening_mooncake
 
 VERSION = 1
-"""Of a block's bytes in the pool. It is part of every key."""
+"""The version of a block's format in the pool. It is part of every key."""
 _CONNECT_TIMEOUT_S = 5
 
 
 def namespace(config: VllmConfig, caches: KVCacheConfig, model: torch.nn.Module) -> str:
-    """All that decides a block's bytes beside its tokens. vLLM's keys have only a folder's name."""
+    """A key prefix for the model and its cache format. vLLM's keys name only the model's folder."""
     identity, parallel = as_on_first_shards(Identity.of(config, model)), config.parallel_config
     (group,) = caches.kv_cache_groups
     heads = config.model_config.get_num_kv_heads(parallel)

@@ -45,7 +45,7 @@ def configure_transfer(config: VllmConfig) -> None:
     _check_mooncake()
     transfer.kv_connector = _CONNECTOR
     transfer.kv_connector_module_path = f"{_PACKAGE}.connector"
-    # A build of Mooncake that lacks this transport takes RDMA or else TCP.
+    # A build of Mooncake without this transport falls back to RDMA, and then to TCP.
     transfer.kv_connector_extra_config.setdefault("mooncake_protocol", "ascend")
 
 
@@ -73,7 +73,7 @@ def _check_connector(config: VllmConfig) -> None:
 
 
 def _check_numbers(config: VllmConfig) -> None:
-    """vLLM would first use these after the weights have loaded."""
+    """vLLM would fail on a bad value only after the weights have loaded."""
     extra = config.kv_transfer_config.kv_connector_extra_config
     if type(workers := extra.get("num_workers", 1)) is not int or workers < 1:
         refuse(f"num_workers is {workers!r}", "Use a whole number, 1 or more")

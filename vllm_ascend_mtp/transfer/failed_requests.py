@@ -61,7 +61,7 @@ async def _end_hand_over(scope: Scope, body: bytes) -> None:
 
 
 def _ending(body: bytes) -> dict[str, Any] | None:
-    """The `kv_transfer_params` of a request that is aborted at once, and so ends the body's."""
+    """The `kv_transfer_params` for a dummy request whose abort ends this body's hand-over."""
     try:
         params = json.loads(body)["kv_transfer_params"]
         if params.get("do_remote_prefill"):

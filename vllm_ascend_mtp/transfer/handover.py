@@ -1,4 +1,4 @@
-"""The scheduler's side of a hand-over: what a request asks for, and when its blocks may go."""
+"""The scheduler's side of a hand-over: what a request asks for, and when its blocks are freed."""
 
 import hashlib
 import re
@@ -92,7 +92,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
         request.kv_transfer_params = None
         if not params.get("do_remote_decode"):
             return
-        # vllm-ascend's proxy sends no id, and takes what P answers.
+        # vllm-ascend's proxy sends no transfer_id, and passes on the one in P's answer.
         parts = _parts(request)
         given = params.get("transfer_id") or parts["batch"] or parts["whole"]
         key = _key(given, request)
@@ -125,7 +125,7 @@ class PrefillRequests(MooncakeConnectorScheduler):
         if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
             self._reqs_not_processed.add(params["transfer_id"])
             self._forget(request)
-            self._release(params["given"])  # The client gets none of the request's other prompts.
+            self._release(params["given"])  # Its other prompts have failed with it.
             return False, None
         self._reqs_need_send[request.request_id] = request, list(block_ids)
         return True, self._answer | {"transfer_id": params["given"]}
@@ -198,7 +198,7 @@ class DecodeRequests(MooncakeConnectorScheduler):
     def request_finished(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """vLLM's own would let go of one prompt, and wait out a pull that P may never answer."""
+        """vLLM would release only this prompt, and wait for a pull that P may never answer."""
         params = request.kv_transfer_params
         if params and (params["do_remote_prefill"] or request.request_id in self._pulling):
             params["do_remote_prefill"] = False
@@ -211,7 +211,8 @@ class DecodeRequests(MooncakeConnectorScheduler):
             if (tokens := len(new.prefill_token_ids) - new.num_computed_tokens) > 1:
                 logger.warning(
                     "The decode server is computing %d tokens of request %s itself: it bypassed "
-                    "the prefill server, scores its prompt, lost its pull or was preempted.",
+                    "the prefill server, asks for prompt logprobs, was preempted "
+                    "or failed to pull.",
                     tokens,
                     new.req_id,
                 )

@@ -1,7 +1,7 @@
 """Which rank of P sends which bytes to which rank of D.
 
-DCP deals whole blocks here, so block `i` of a prompt lies on DCP rank `i % size`, at entry
-`i // size` of the request's table.
+With a connector, DCP interleaves whole blocks. So block `i` of a prompt lies on DCP rank
+`i % size`, at entry `i // size` of the request's table.
 """
 
 from collections.abc import Sequence

@@ -21,9 +21,9 @@ from vllm_ascend_mtp.config.caches import has_int8_indexers, has_int8_latents
 from vllm_ascend_mtp.transfer.mapping import Layout
 
 VERSION = 2
-"""The latest that is understood. It adds a pipeline's stages to a layout."""
+"""The latest protocol version. It adds pipeline stages to a layout."""
 PLAIN_VERSION = 1
-"""Sent where there are no stages, so older peers are served. Version 0 lacks only the number."""
+"""Sent when P has no pipeline, so that older peers work. Version 0 is this without the number."""
 _SAMPLED_WEIGHTS = 16
 
 
@@ -54,7 +54,7 @@ class Identity:
     """What P and D must share for one's cache to be of use to the other."""
 
     dtype: str
-    """With the caches that are int8, so that a peer of version 0 sees the difference too."""
+    """It also names the int8 caches, so that a peer of version 0 detects a mismatch in them."""
     block_size: int
     model: str
     version: int = field(default=0, compare=False)
@@ -93,7 +93,7 @@ class Identity:
 
 
 def _int8_caches(config: VllmConfig) -> str:
-    """Which of the target's layers have them, and with what scales, is told by a digest."""
+    """Their kinds, and a digest of which target layers have them and with what scales."""
     flags = {"latent": has_int8_latents(config), "indexer": has_int8_indexers(config)}
     if not any(flags.values()):
         return ""
@@ -130,9 +130,9 @@ class Prompt:
     first_missing_block: int = 0
     blocks: int = 0
     prefilled: bool = False
-    """P has answered already, so a hand-over that it does not know is not worth waiting for."""
+    """P has answered the router already, so it need not wait for a prompt that it lacks."""
     abandoned: bool = False
-    """D's request has failed, and wants none of its prompts. An older P lets go of this one."""
+    """D's request has failed, so P frees all its prompts. An older P frees only this one."""
 
 
 def engine_at(address: str, engine_id: str) -> str:

@@ -32,7 +32,7 @@ _TCP_DEFAULTS = {
 
 class TransferRank(MooncakeConnectorWorker):
     identity: Identity
-    """The runner's, which has the model."""
+    """Set by the model runner, once it has loaded the model."""
 
     def __init__(
         self, vllm_config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig

@@ -47,7 +47,7 @@ class Receiver(TransferRank):
         self._is_hma_required = True
         self._http = httpx.AsyncClient(
             timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT,
-            limits=httpx.Limits(max_connections=None),  # Or silent hosts could take them all.
+            limits=httpx.Limits(max_connections=None),  # Hung hosts could use up a limit.
             trust_env=False,
         )
         self._hosts = PrefillHosts(vllm_config)
@@ -101,7 +101,7 @@ class Receiver(TransferRank):
                 raise ValueError(f"there is no engine {engine}, which may have restarted")
             if pulls:
                 self.receive_kv(engine, pulls)
-        except Exception as error:  # The address is a client's, and the request must end.
+        except Exception as error:  # The client gave the address, so any error is possible.
             reason = f"the handshake with the prefill server at {address} failed: {error!r}"
             self._handle_failed_recv(pulls, list(pulls), reason)
         for pull in asked:
@@ -110,7 +110,7 @@ class Receiver(TransferRank):
 
     @override
     async def _query_bootstrap(self, remote_bootstrap_addr: str) -> None:
-        """For renewing a lease. The pull itself reports a P that has gone."""
+        """vLLM calls this to renew a lease. If P has gone, the pull itself will report it."""
         with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError, ValueError):
             await self._look_up(remote_bootstrap_addr)
 
@@ -148,7 +148,7 @@ class Receiver(TransferRank):
         self, pull_metas: dict[str, Wanted], req_ids: Collection[str], reason: str
     ) -> None:
         for request_id in req_ids:
-            # A pull of no blocks only lets go of P's, and its request does not wait for it.
+            # A pull of no blocks only frees P's blocks, and its request does not wait for it.
             pull = pull_metas.get(request_id)
             if pull and any(pull.local_block_ids) and not pull.failed:
                 self._reasons[request_id] = reason

@@ -1,4 +1,4 @@
-"""What a connector cannot do: tell a client why, and keep an arrival out of the acceptance."""
+"""Reports hand-over errors to clients, and keeps draftless first steps out of the acceptance."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class TransferScheduler(Scheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self._on_prefill_server = vllm_config.kv_transfer_config.is_kv_producer
         self._hosts = PrefillHosts(vllm_config)
-        # A step may wait several turns for its grammar, and DP would run an idle one meanwhile.
+        # In a pipeline a step may wait for its grammar mask, and DP would run a dummy step then.
         self._refuses_grammars = self.use_pp and self.parallel_config.data_parallel_size > 1
 
     @override
@@ -52,7 +52,7 @@ class TransferScheduler(Scheduler):
     def make_spec_decoding_stats(
         self, spec_decoding_stats: Any, num_draft_tokens: int, **counts: int
     ) -> Any:
-        """vLLM would count an arrival's placeholders as a round in which nothing was accepted."""
+        """vLLM would count a pulled request's placeholder drafts as a round of rejections."""
         if not num_draft_tokens:
             return spec_decoding_stats
         return super().make_spec_decoding_stats(spec_decoding_stats, num_draft_tokens, **counts)
@@ -75,5 +75,5 @@ class TransferScheduler(Scheduler):
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def _fail(self, request_id: str, error: RequestError) -> None:
-        # vLLM's one route from a waiting request to its client. It serves any error.
+        # Despite its name, vLLM delivers any error in this dict, even for a waiting request.
         self.grammar_compile_error_reqs[request_id] = error

@@ -110,7 +110,7 @@ class Sender(TransferRank):
         return Directory(self.layout, workers, version_for(self.layout))
 
     def hold(self, orders: StepOrders) -> None:
-        """Before a step's own work, so that a hand-over does not wait for it."""
+        """Runs before the step's own work, so that a hand-over does not wait for that work."""
         if orders.reqs_to_send or orders.reqs_not_processed or orders.released:
             # The scheduler hears from one rank, while another may still be writing its cache.
             written = torch.Event()
@@ -133,7 +133,7 @@ class Sender(TransferRank):
         for key in orders.reqs_not_processed:
             self._drop(self._expect(key))
         for transfer in orders.released:
-            # A key always has more to it, so this makes pulls that come later fail at once.
+            # No prompt's key is a bare transfer_id, so this entry fails all its later pulls.
             self._expired_transfer_ids.pop(transfer, None)
             self._expired_transfer_ids[transfer] = time.perf_counter()
             for held in self._of_transfer(transfer):
@@ -141,7 +141,7 @@ class Sender(TransferRank):
                     self._drop(held)
 
     def _abandon(self, transfer: str, prefilled: bool) -> None:
-        if not prefilled:  # Its prompts may be yet to come.
+        if not prefilled:  # P may not have received its prompts yet.
             self._unwanted[transfer] = time.perf_counter()
         for held in self._of_transfer(transfer):
             if held.p_req_id and not held.local_block_ids:
@@ -162,7 +162,7 @@ class Sender(TransferRank):
 
     def _drop(self, held: HandOver) -> None:
         if held.sending:
-            held.need_send = 0  # The last writer comes back here.
+            held.need_send = 0  # The last write to finish will drop it.
         elif self.reqs_need_send.get(held.transfer_id) is held:
             del self.reqs_need_send[held.transfer_id]
             self._expired_transfer_ids[held.transfer_id] = time.perf_counter()
@@ -174,7 +174,7 @@ class Sender(TransferRank):
     async def send_kv_to_decode(
         self, identity: bytes, sock: zmq.asyncio.Socket, meta: Pull
     ) -> None:
-        """vLLM has few tasks for this, and pulls that wait for their prompts would take all."""
+        """vLLM has a fixed number of sender tasks, which pulls that wait could all occupy."""
         task = asyncio.create_task(self._serve(identity, sock, meta))
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
@@ -188,7 +188,7 @@ class Sender(TransferRank):
             more = MooncakeXferResponseStatus.CONTINUE
             try:
                 await self._hand_over(request_id, meta)
-            except Exception as error:  # D must not give up on the others while they are written.
+            except Exception as error:  # Fail only this request: others may be in mid-write.
                 await reply(more, err_reqs=[request_id], err_msg=str(error))
             else:
                 await reply(more, ok_reqs=[request_id])
@@ -209,7 +209,7 @@ class Sender(TransferRank):
             raise ValueError(_NOT_HELD)
         held.sending += 1
         try:
-            if any(tables):  # Otherwise D only lets go of the blocks.
+            if any(tables):  # With empty tables, D only asks P to free the blocks.
                 self._check(held, request_id, pull)
                 if pairs[self.tp_rank, pull.remote_tp_rank]:
                     await self.sender_loop.run_in_executor(
