@@ -5,21 +5,30 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 import torch_npu
+from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 
-from vllm_ascend_mtp.compat.zeroer import _Pool
+from vllm_ascend_mtp.compat.zeroer import ZEROED_AT_A_TIME, BlockZeroer
 
 
-class _Pages(_Pool):
+class _BlockCopier(BlockZeroer):
+    """It moves the pages that the zeroer has mapped, so two operators serve many layers."""
+
     def copy(self, pairs: Sequence[KVCacheBlockCopy]) -> None:
-        pages = self._pages + self._strides * np.array(pairs)[:, :, None]
-        # One block at a time, so that the gathered pages never take more memory than that.
-        for sources, targets in async_tensor_h2d(
-            pages, device=self._pool.device, dtype=torch.int32
-        ):
-            gathered = self._pool.index_select(0, sources)
-            torch_npu.npu_scatter_nd_update_(self._pool, targets[:, None], gathered)
+        for pool in self._pools:
+            blocks = np.ascontiguousarray(np.transpose(pairs))
+            pages = pool._pages + pool._strides * blocks[:, :, None]
+            sources, targets = async_tensor_h2d(pages, device=pool._pool.device, dtype=torch.int32)
+            # A few blocks at a time, since the gathered pages take memory.
+            for first in range(0, len(pairs), ZEROED_AT_A_TIME):
+                some = slice(first, first + ZEROED_AT_A_TIME)
+                gathered = pool._pool.index_select(0, sources[some].flatten())
+                torch_npu.npu_scatter_nd_update_(pool._pool, targets[some].view(-1, 1), gathered)
+
+
+_copiers = WeakTensorKeyDictionary()
+"""By the first layer's cache."""
 
 
 def copy_kv_cache_blocks_inplace(
@@ -27,7 +36,8 @@ def copy_kv_cache_blocks_inplace(
     num_blocks: int,
     kv_cache_block_copies: Sequence[KVCacheBlockCopy],
 ) -> None:
-    """Two operators copy a block in every layer, since all caches lie in one allocation."""
-    parts = [part for cache in kv_caches for part in cache.unbind(1)]
-    assert len(parts[0]) == num_blocks, "Recurrent models share only whole blocks."
-    _Pages(parts, torch.empty(0, dtype=torch.bfloat16)).copy(kv_cache_block_copies)
+    caches = list(kv_caches)
+    assert len(caches[0]) == num_blocks, "Recurrent models share only whole blocks."
+    if caches[0] not in _copiers:
+        _copiers[caches[0]] = _BlockCopier(caches, torch.empty(0, dtype=torch.bfloat16))
+    _copiers[caches[0]].copy(kv_cache_block_copies)
