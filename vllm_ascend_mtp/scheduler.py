@@ -72,7 +72,7 @@ class NanScheduler(Scheduler):
         prefilled = {
             request.request_id: self._blocks(request, request.num_computed_tokens)
             for request in requests
-            if request.num_computed_tokens + 1 < request.num_tokens
+            if request.num_computed_tokens < max(request.num_prompt_tokens, request.num_tokens - 1)
         }
         if prefilled:
             self._prefilled[id(scheduler_output)] = prefilled

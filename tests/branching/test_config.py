@@ -31,7 +31,6 @@ def test_only_the_decode_server_forks(role, slots):
     config = configure(kv_transfer_config=transfer, max_num_seqs=4, **forking(child_overflow=2))
     assert issubclass(extended(Scheduler, config), ForkScheduler) == (role == "kv_consumer")
     assert config.scheduler_config.max_num_seqs == slots
-    assert Settings.of(config).graph_prefill_tokens == Settings.graph_prefill_tokens > 0
 
 
 def test_naming_the_forking_scheduler_for_a_model_that_does_not_fork_is_refused():

@@ -37,7 +37,7 @@ def test_a_page_of_32_blocks(drafts, caching):
     assert text == [*(t for content in CONTENTS for t in (*LAYOUT, CHILD, *content)), END]
     recomputed = [len(start) - 1 - shared for start, shared in forked.worker.starts[1:]]
     assert len(recomputed) == 32
-    assert max(recomputed) <= BLOCK_SIZE
+    assert set(recomputed) == {1 if drafts else 0}
 
     stream = [*(token for token in text if token != END), END, *[0] * 20]
     sequential = parse(

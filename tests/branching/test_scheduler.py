@@ -22,20 +22,20 @@ def started(bench):
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("drafts", [0, 7])
-def test_children_start_from_the_roots_full_blocks(drafts, caching):
+def test_children_start_from_all_that_the_root_has_computed(drafts, caching):
     """With drafts, one accepted run holds both forks and the root's end."""
     bench = Bench(EXAMPLE, drafts=drafts, accuracy=1, caching=caching)
     bench.add("page", PROMPT)
     bench.finish()
     assert bench.worker.starts[1:] == [
-        ([*PROMPT, 10, 11, CHILD], 4),
-        ([*PROMPT, 10, 11, FORK, 12, 13, 14, CHILD], 8),
+        ([*PROMPT, 10, 11, CHILD], 7 - bool(drafts)),
+        ([*PROMPT, 10, 11, FORK, 12, 13, 14, CHILD], 11 - bool(drafts)),
     ]
     assert (bench.replies["page"].tokens, bench.replies["page"].reason) == (MERGED, "stop")
 
 
-@pytest.mark.parametrize(("drafts", "shared"), [(0, 8), (3, 4)])
-def test_a_block_is_not_shared_if_its_mtp_entry_has_read_the_fork_token(drafts, shared):
+@pytest.mark.parametrize(("drafts", "shared"), [(0, 8), (3, 7)])
+def test_a_token_is_not_shared_if_its_mtp_entry_has_read_the_fork_token(drafts, shared):
     bench = Bench(scripted(5, [10, 11, 12, FORK, END], [[END]]), drafts=drafts)
     bench.add("page", PROMPT)
     bench.finish()
@@ -196,13 +196,12 @@ def test_a_pause_that_waits_lets_families_finish_and_admits_no_root():
 
 
 def test_an_image_is_encoded_once_though_another_page_wants_its_room():
-    """The image ends in a partial block, of which the first children get a copy."""
     bench = Bench(page(3, prompt_length=18), block_size=16, image_room=20)
     for first in 1, 2:
         bench.add(str(first), [first] * 18, images=[(f"image {first}", 1, 16)])
     bench.finish()
     assert bench.worker.encoded == {"image 1": 1, "image 2": 1}
-    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [17] * 6
+    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [19, 21, 23] * 2
 
 
 def test_a_request_whose_images_do_not_fit_together_does_not_wait_for_itself():
@@ -246,17 +245,16 @@ def test_a_root_keeps_no_state_that_no_child_can_use():
     assert bench.blocks_in_use <= 160 // 4 + 1 + 3
 
 
-@pytest.mark.parametrize("chunked", [True, False])
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_children_that_start_together_take_only_the_rows_of_the_largest_graph(drafts, chunked):
-    """Four roots fork in every step, late in a block."""
-    options = {"drafts": drafts, "accuracy": 1, "enable_chunked_prefill": chunked}
+@pytest.mark.parametrize(("room", "chunked"), [(0, True), (8, True), (8, False)])
+def test_children_that_start_together_take_only_the_rows_of_the_largest_graph(room, chunked):
+    """Four roots fork four times a step. With MTP, each child's first step has two rows."""
+    options = {"drafts": 3, "accuracy": 1, "enable_chunked_prefill": chunked}
     model = page(12, prompt_length=100, layout=(FORK,))
-    bench = Bench(model, block_size=128, slots=16, checks=False, **options)
+    bench = Bench(model, block_size=128, slots=16, graph_prefill_tokens=room, **options)
     for first in range(4):
         bench.add(str(first), [first] * 100)
     bench.finish()
-    assert 128 // (1 + drafts) < max(bench.rows[1:]) <= 16 + 256 // (1 + drafts)
+    assert max(bench.rows[1:]) == 16 + room // 4
     for first in range(4):
         assert bench.replies[str(first)].tokens == bench.expected([first] * 100).merged
 
@@ -286,7 +284,7 @@ def test_a_command_may_name_the_forking_scheduler(name):
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_a_root_that_resumes_in_a_copy_of_the_images_block_shares_that_copy(caching):
+def test_a_root_that_resumes_in_a_copy_of_its_partial_block_shares_that_copy(caching):
     """The trunk's own partial block never got the root's later tokens."""
     model = page(3, prompt_length=18, layout=(FORK, *[10] * 15))
     bench = Bench(model, block_size=16, image_room=20, caching=caching)
@@ -295,5 +293,5 @@ def test_a_root_that_resumes_in_a_copy_of_the_images_block_shares_that_copy(cach
     bench.scheduler.running.remove(root := bench.scheduler.requests["page"])
     bench.scheduler._preempt_request(root, 0)
     bench.finish()
-    assert [shared for _, shared in bench.worker.starts] == [0, 17, 17, 32, 48]
+    assert [shared for _, shared in bench.worker.starts] == [0, 18, 18, 34, 50]
     assert bench.replies["page"].tokens == bench.expected([1] * 18).merged

@@ -31,6 +31,7 @@ BLOCKS = 14
 def front(demo_model, tmp_path_factory):
     markers = json.dumps({"fork_token_id": FORK, "child_token_id": CHILD})
     settings = {"recompute_scheduler_enable": True, "forking": {"root_cache_threshold": 1}}
+    settings["graph_prefill_tokens"] = 0  # The default on a decode server, but not the tests'.
     common = *SMALL, *WINDOWS, "--hf-overrides", markers
     common += "--additional-config", json.dumps(settings)
 
@@ -71,7 +72,7 @@ def check_families(front, judge, prompts, outputs, max_tokens):
 
 
 def test_children_that_start_at_once_late_in_a_block_stay_in_the_graphs(front, judge):
-    """Each root forks at its first token. The graphs have rows for two and a half children."""
+    """Each root forks at its first token. The graphs have seven rows, and a child needs two."""
     prompts = about_to_fork(judge, 100, count=4)
     replies, _ = crowd(front, lambda job: ask(front, job, max_tokens=8), prompts, 4, preempts=False)
     outputs = [reply.json()["choices"][0]["token_ids"] for reply in replies]

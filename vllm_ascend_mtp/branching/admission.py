@@ -111,7 +111,7 @@ class BranchAdmission(Scheduler):
             if _has_image_tokens(request, num_computed_tokens):
                 self._rows.give_up()
             prompt_tokens = min(num_new_tokens, left)
-            # A branch that has lost its shared blocks has a whole prompt to compute, as a root has.
+            # More than a block is a prompt like any root's, for which an eager pass is faster.
             is_short = left <= self.block_size + self._read_ahead
             if not (is_short and self._branches[request.request_id].record.family.children):
                 self._rows.count(prompt_tokens, is_new)

@@ -30,12 +30,6 @@ def configure_branching(config: VllmConfig) -> None:
     config.scheduler_config._is_sized_for_forks = True
     _make_room_for_images(config)
     _add_overflow_slots(config)
-    if hands_over(config):
-        # A decode server's graphs have no rows for prompt tokens by default. Children need some.
-        config.additional_config = {
-            "graph_prefill_tokens": Settings.graph_prefill_tokens,
-            **config.additional_config,
-        }
 
 
 def _make_room_for_images(config: VllmConfig) -> None:

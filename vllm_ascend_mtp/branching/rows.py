@@ -1,6 +1,7 @@
 """Counts a step's rows as it is scheduled, so that children never push it out of the graphs.
 
-A child first recomputes the root's partial block, which takes up to a block's worth of rows.
+With an MTP layer a child's first step has two tokens, and so two rows. A branch that resumes after
+a preemption may have up to a block of them.
 """
 
 from vllm.config import CUDAGraphMode, VllmConfig

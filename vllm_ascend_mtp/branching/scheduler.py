@@ -126,18 +126,15 @@ class ForkScheduler(BranchAdmission):
 
     # What branches share
 
-    def _shared_before(self, root: Request, position: int) -> int:
-        """How many of the root's tokens a child that starts at `position` need not compute."""
+    def _shared_before(self, position: int) -> int:
+        """How many of the root's tokens a child that starts at `position` need not compute.
+
+        vLLM gives the child a copy of a partial block. Recurrent states exist only at blocks' ends.
+        """
         if not self._shares_blocks:
             return 0
-        independent = max(0, position - self._read_ahead)
-        shared = independent // self.block_size * self.block_size
-        if root.mm_features and not self.has_mamba_layers:
-            # Image tokens would make the child's step eager, so it gets a copy of their block.
-            image = root.mm_features[-1].mm_position
-            if (end := image.offset + image.length) <= independent:
-                return max(shared, end)
-        return shared
+        unit = self.block_size if self.has_mamba_layers else 1
+        return max(0, position - self._read_ahead) // unit * unit
 
     @override
     def _get_local_prefix_cache_hit(
@@ -160,13 +157,13 @@ class ForkScheduler(BranchAdmission):
             first = request.num_tokens - len(kept)
             fork_positions = [at for at, t in enumerate(kept, first) if t == self._markers.fork]
             if self.has_mamba_layers:  # vLLM frees a state before any fork shows a need for it.
-                branch.shared_tokens = self._shared_before(request, request.num_tokens - 1)
+                branch.shared_tokens = self._shared_before(request.num_tokens - 1)
             elif fork_positions:
-                branch.shared_tokens = self._shared_before(request, fork_positions[-1])
+                branch.shared_tokens = self._shared_before(fork_positions[-1])
         if not is_stale:  # A stale output's request has been preempted, and has no blocks.
             trunk.grow(request, branch.shared_tokens)
         for position in fork_positions:
-            trunk.keep_state_for(self._shared_before(request, position))
+            trunk.keep_state_for(self._shared_before(position))
         trunk.drop_unused_states()
         return kept, stopped
 
@@ -246,7 +243,7 @@ class ForkScheduler(BranchAdmission):
         hashed = max(0, fork.position - self._read_ahead) // self.hash_block_size
         child = child_request(record, fork, self._markers, room, hashed)
         give_child_a_grammar(child, root, self._markers.fork, self.structured_output_manager)
-        self._enrol(child, Branch(record, fork.number, self._shared_before(root, fork.position)))
+        self._enrol(child, Branch(record, fork.number, self._shared_before(fork.position)))
         super().add_request(child)
         child.spec_decode_metrics = root.spec_decode_metrics
 
