@@ -1,6 +1,7 @@
 """The rules of forking, one by one, on the real scheduler."""
 
 import pytest
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 
 from tests.branching.bench import CHILD, END, FORK, Bench, scripted
@@ -21,20 +22,20 @@ def started(bench):
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("drafts", [0, 7])
-def test_children_start_from_the_roots_full_blocks(drafts, caching):
+def test_children_start_from_all_that_the_root_has_computed(drafts, caching):
     """With drafts, one accepted run holds both forks and the root's end."""
     bench = Bench(EXAMPLE, drafts=drafts, accuracy=1, caching=caching)
     bench.add("page", PROMPT)
     bench.finish()
     assert bench.worker.starts[1:] == [
-        ([*PROMPT, 10, 11, CHILD], 4),
-        ([*PROMPT, 10, 11, FORK, 12, 13, 14, CHILD], 8),
+        ([*PROMPT, 10, 11, CHILD], 7 - bool(drafts)),
+        ([*PROMPT, 10, 11, FORK, 12, 13, 14, CHILD], 11 - bool(drafts)),
     ]
     assert (bench.replies["page"].tokens, bench.replies["page"].reason) == (MERGED, "stop")
 
 
-@pytest.mark.parametrize(("drafts", "shared"), [(0, 8), (3, 4)])
-def test_a_block_is_not_shared_if_its_mtp_entry_has_read_the_fork_token(drafts, shared):
+@pytest.mark.parametrize(("drafts", "shared"), [(0, 8), (3, 7)])
+def test_a_token_is_not_shared_if_its_mtp_entry_has_read_the_fork_token(drafts, shared):
     bench = Bench(scripted(5, [10, 11, 12, FORK, END], [[END]]), drafts=drafts)
     bench.add("page", PROMPT)
     bench.finish()
@@ -195,13 +196,12 @@ def test_a_pause_that_waits_lets_families_finish_and_admits_no_root():
 
 
 def test_an_image_is_encoded_once_though_another_page_wants_its_room():
-    """The image ends in the block that the first children compute again."""
     bench = Bench(page(3, prompt_length=18), block_size=16, image_room=20)
     for first in 1, 2:
         bench.add(str(first), [first] * 18, images=[(f"image {first}", 1, 16)])
     bench.finish()
     assert bench.worker.encoded == {"image 1": 1, "image 2": 1}
-    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [16] * 6
+    assert [shared for tokens, shared in bench.worker.starts if CHILD in tokens] == [19, 21, 23] * 2
 
 
 def test_a_request_whose_images_do_not_fit_together_does_not_wait_for_itself():
@@ -222,3 +222,76 @@ def test_a_child_resumes_from_a_copy_of_the_roots_aligned_recurrent_state(overla
         fork // 4 * 4 for fork in range(15, 37, 3)
     ]
     assert bench.replies["page"].tokens == bench.expected([1] * 13).merged
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_children_resume_from_states_that_accepted_drafts_have_crossed(overlapped):
+    model = page(8, prompt_length=13, layout=(10, 11, 12, 13, 14, 15, FORK))
+    options = {"drafts": 3, "block_size": 8, "slots": 1, "overlapped": overlapped}
+    bench = Bench(model, recurrent=True, caching=True, **options)
+    bench.add("page", [1] * 13)
+    bench.finish()
+    assert [shared for _, shared in bench.worker.starts[1:]] == [
+        (fork - 1) // 8 * 8 for fork in range(19, 69, 7)
+    ]
+    assert bench.replies["page"].tokens == bench.expected([1] * 13).merged
+
+
+def test_a_root_keeps_no_state_that_no_child_can_use():
+    bench = Bench(scripted(5, [10] * 200, []), recurrent=True, caching=True)
+    bench.add("page", PROMPT)
+    bench.run_until(lambda: len(bench.replies["page"].tokens) == 155)
+    # Beside the keys and values: the running state, the one before it, and the trunk's newest.
+    assert bench.blocks_in_use <= 160 // 4 + 1 + 3
+
+
+@pytest.mark.parametrize(("room", "chunked"), [(0, True), (8, True), (8, False)])
+def test_children_that_start_together_take_only_the_rows_of_the_largest_graph(room, chunked):
+    """Four roots fork four times a step. With MTP, each child's first step has two rows."""
+    options = {"drafts": 3, "accuracy": 1, "enable_chunked_prefill": chunked}
+    model = page(12, prompt_length=100, layout=(FORK,))
+    bench = Bench(model, block_size=128, slots=16, graph_prefill_tokens=room, **options)
+    for first in range(4):
+        bench.add(str(first), [first] * 100)
+    bench.finish()
+    assert max(bench.rows[1:]) == 16 + room // 4
+    for first in range(4):
+        assert bench.replies[str(first)].tokens == bench.expected([first] * 100).merged
+
+
+class Counting(AsyncScheduler):
+    added = 0
+
+    def add_request(self, request):
+        self.added += 1
+        super().add_request(request)
+
+
+def test_a_users_own_scheduler_runs_every_branch():
+    bench = Bench(EXAMPLE, scheduler_cls=Counting)
+    bench.add("page", PROMPT)
+    bench.finish()
+    assert (bench.replies["page"].tokens, bench.scheduler.added) == (MERGED, 3)
+
+
+@pytest.mark.parametrize("name", ["ForkScheduler", "AsyncForkScheduler"])
+def test_a_command_may_name_the_forking_scheduler(name):
+    named = f"vllm_ascend_mtp.branching.scheduler.{name}"
+    bench = Bench(EXAMPLE, overlapped="Async" in name, scheduler_cls=named)
+    bench.add("page", PROMPT)
+    bench.finish()
+    assert bench.replies["page"].tokens == MERGED
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_root_that_resumes_in_a_copy_of_its_partial_block_shares_that_copy(caching):
+    """The trunk's own partial block never got the root's later tokens."""
+    model = page(3, prompt_length=18, layout=(FORK, *[10] * 15))
+    bench = Bench(model, block_size=16, image_room=20, caching=caching)
+    bench.add("page", [1] * 18, images=[("image", 1, 16)])
+    bench.run_until(lambda: len(bench.worker.starts) == 2)
+    bench.scheduler.running.remove(root := bench.scheduler.requests["page"])
+    bench.scheduler._preempt_request(root, 0)
+    bench.finish()
+    assert [shared for _, shared in bench.worker.starts] == [0, 18, 18, 34, 50]
+    assert bench.replies["page"].tokens == bench.expected([1] * 18).merged

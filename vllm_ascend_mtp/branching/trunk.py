@@ -1,5 +1,6 @@
 """What a family keeps in the caches, whichever of its branches are running."""
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -17,10 +18,11 @@ def allow_sharing(cache: KVCacheManager) -> bool:
         for manager in managers
     ):
         return False
-    for manager in managers:
-        # Only a caching manager lets a request adopt blocks. With prefix caching off, requests have
-        # no hashes, so it still caches nothing.
+    for manager in managers if not cache.enable_caching else ():
+        # Only a caching manager lets a request adopt blocks. It must still hash none, although a
+        # connector gives requests hashes, since this block pool would never clear them.
         manager.enable_caching = True
+        manager.cache_blocks = lambda *_, **__: None
     return True
 
 
@@ -30,40 +32,73 @@ class Trunk:
     def __init__(
         self, name: str, root: Request, cache: KVCacheManager, images: EncoderCacheManager
     ) -> None:
-        # With these two the encoder cache takes a trunk for a request.
+        # The encoder cache reads only these two attributes, so a trunk can pose as a request.
         self.request_id, self.mm_features = name, root.mm_features
         self.length = 0
         self._cache = cache
         self._images = images
         self._managers = cache.coordinator.single_type_managers
         self._blocks: list[list[KVCacheBlock]] = [[] for _ in self._managers]
+        self._has_states = any(isinstance(each, MambaManager) for each in self._managers)
+        self._spare_states: list[int] = []
+        """The rising lengths at which it holds a recurrent state that no fork has needed yet."""
 
     def grow(self, branch: Request, length: int) -> None:
-        """`branch` has computed the root's first `length` tokens, which fill whole blocks."""
+        """`branch` has computed the root's first `length` tokens. The last block may be partial."""
         if length <= self.length:
             return
         pool, tables = self._cache.block_pool, self._cache.get_blocks(branch.request_id).blocks
         for manager, held, table in zip(self._managers, self._blocks, tables, strict=True):
+            if self.length % manager.block_size:  # The branch may have filled a copy of this one.
+                pool.free_blocks([held.pop()])
             unaligned = ()
             if isinstance(manager, MambaManager):
                 unaligned = manager._mid_block_states.get(branch.request_id, ())
             new = [
                 pool.null_block if index in unaligned else table[index]
-                for index in range(len(held), length // manager.block_size)
+                for index in range(len(held), cdiv(length, manager.block_size))
             ]
             pool.touch(new)
             held += new
+        step = self._cache.coordinator.scheduler_block_size
+        if self._has_states:
+            self._spare_states += range(self.length + step, length + 1, step)
         self.length = length
 
+    def keep_state_for(self, most: int) -> None:
+        """A child will resume from at most this many tokens."""
+        if self._spare_states and (length := self._resumable(most)) in self._spare_states:
+            self._spare_states.remove(length)
+
+    def drop_unused_states(self) -> None:
+        """A state takes a block in each recurrent group, and a new fork needs only the newest."""
+        if len(self._spare_states) < 2:
+            return
+        pool, newest = self._cache.block_pool, self._resumable(self.length)
+        unused = [length for length in self._spare_states if length != newest]
+        self._spare_states = [newest] * (newest in self._spare_states)
+        for manager, held in zip(self._managers, self._blocks, strict=True):
+            if isinstance(manager, MambaManager):
+                for index in (length // manager.block_size - 1 for length in unused):
+                    pool.free_blocks([held[index]])
+                    held[index] = pool.null_block
+
     def prefix(self, most: int) -> tuple[KVCacheBlocks, int]:
-        """The longest prefix to resume from. Not every block's end has a recurrent state."""
-        step = self._cache.coordinator.scheduler_block_size
+        """The blocks to resume from, and how many tokens they hold."""
+        length, groups = self._resumable(most), zip(self._managers, self._blocks, strict=True)
+        blocks = tuple(held[: cdiv(length, manager.block_size)] for manager, held in groups)
+        return KVCacheBlocks(blocks), length
+
+    def _resumable(self, most: int) -> int:
+        """The longest prefix that it holds. With recurrent layers it must end in a state."""
+        longest, step = min(most, self.length), self._cache.coordinator.scheduler_block_size
+        if not self._has_states:
+            return longest
         groups = list(zip(self._managers, self._blocks, strict=True))
-        for length in range(min(most, self.length), 0, -step):
+        for length in range(longest, 0, -step):
             if not any(held[length // manager.block_size - 1].is_null for manager, held in groups):
-                blocks = tuple(held[: length // manager.block_size] for manager, held in groups)
-                return KVCacheBlocks(blocks), length
-        return self._cache.empty_kv_cache_blocks, 0
+                return length
+        return 0
 
     def hold_images(self, branch: Request) -> None:
         for index in self._images.get_cached_input_ids(branch):
@@ -78,4 +113,5 @@ class Trunk:
             self._cache.block_pool.free_blocks(reversed(held))
             held.clear()
         self.length = 0
+        self._spare_states.clear()
         self._images.free(self)
