@@ -38,10 +38,10 @@ def counts():
             starting.append(verdict)
     eager = sum(verdict.drafts_eagerly for verdict in starting)
     rows = {
-        "Start as typed": len(starting) - eager,
-        "Start as typed, but draft outside the graphs until `enforce_eager` is removed": eager,
+        "Start unchanged": len(starting) - eager,
+        "Start unchanged, but draft outside the graphs until `enforce_eager` is removed": eager,
         "Do not start": len(tried) - len(starting),
-        "All": len(tried),
+        "Total": len(tried),
     }
     lines = ["", "| Outcome | Commands |", "|---|---|"]
     lines += [f"| {name} | {count} |" for name, count in rows.items()]
@@ -49,12 +49,14 @@ def counts():
     ignored = Counter(name for verdict in starting for name in verdict.ignored)
     lines += [
         "",
-        f"Of the {len(starting)} that start, {len(run)} have passed preflight, in {len(set(run))} "
-        "layouts. The number that have a setting ignored is "
-        + ", ".join(f"{count} for `{name}`" for name, count in ignored.most_common())
-        + ".",
+        f"Of the {len(starting)} commands that start, {len(run)} have passed preflight, in "
+        f"{len(set(run))} distinct layouts. Some of them have a setting that is ignored:",
         "",
-        "| Commands that do not start | From | Why |",
+        "| Ignored setting | Commands |",
+        "|---|---|",
+        *(f"| `{name}` | {count} |" for name, count in ignored.most_common()),
+        "",
+        "| Commands that do not start | Source | Reason |",
         "|---|---|---|",
     ]
     for why, sources in failures.items():
