@@ -1,4 +1,4 @@
-"""The support table says what start-up does and what has been run."""
+"""The support page says what start-up does and what has been run."""
 
 import subprocess
 import warnings
@@ -45,6 +45,37 @@ def test_the_digest_follows_the_product_alone_and_needs_no_history(tmp_path):
     assert commit(tmp_path) == "unknown"
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
     assert commit(tmp_path) == "unknown-dirty"
+
+
+def section(record, title):
+    return record.page().partition(f"## {title}")[2].partition("\n## ")[0]
+
+
+def test_the_page_lists_refused_pairs_under_their_message():
+    reason = "it needs a DeepSeek. Remove --enable-dbo or eplb_config."
+    record = Record({"glm-4+DBO": reason, "glm-4-lite+DBO": reason}, {})
+    assert (
+        "| GLM-4 + micro-batches<br>GLM-4 Lite + micro-batches "
+        "| it needs a DeepSeek. Remove `--enable-dbo` or `eplb_config`. |"
+    ) in section(record, "Refused")
+
+
+def test_the_page_lists_only_what_does_not_work():
+    assert "W8A8 + torchair" not in RECORD.page()
+    assert "| `finegrained_tp_config` | " in section(RECORD, "Accepted, but one of the two")
+    record = Record({"glm-4+DBO": "no."}, {"glm-4+W8A8": ["simulator"], "glm-4+TP2+EP": []})
+    gaps = section(record, "Accepted, but without a recorded pass")
+    assert "| GLM-4 + TP |" in gaps
+    assert "| `glm-4+TP2+EP` |" in gaps
+    assert "| GLM-4 + W8A8 |" not in gaps
+    assert "| GLM-4 + micro-batches |" not in gaps
+
+
+def test_the_page_claims_an_npu_only_for_passes_on_one():
+    pairs = len(Cell.named("glm-4").pairs.intersection(PAIRS))
+    simulated, real = (Record({}, {"glm-4": [device]}).page() for device in ("simulator", "npu"))
+    assert f" {pairs} have passed on the simulator and none on an NPU" in simulated
+    assert f" 0 have passed on the simulator and {pairs} on an NPU" in real
 
 
 def test_the_page_is_current():
