@@ -24,3 +24,16 @@ def test_links_lead_to_a_page_and_a_heading(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
         ]
+
+
+def test_the_readme_lists_every_page_for_operators_or_for_contributors():
+    tables = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", tables)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_the_readmes_times_are_those_of_the_performance_page():
+    times = re.findall(r"([\d.,]+) ms", (ROOT / "README.md").read_text())
+    assert times
+    figures = re.findall(r"\| ([\d.,]+) ", (ROOT / "docs/performance.md").read_text())
+    assert set(times) - set(figures) == set()
