@@ -13,8 +13,8 @@ UV_INSTALL := UV_COMPILE_BYTECODE=$(COMPILE_BYTECODE) $(BIN)/uv pip install --py
 LOOPBACK := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 TWO_AT_ONCE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo-parser demo-hybrid serve download-vllm simulator
-.PHONY: lint quick test test-npu bench estimates fit matrix matrix-plan soak
+.PHONY: install demo-parser demo-hybrid serve
+.PHONY: lint quick test test-npu bench estimates forking-estimates fit matrix matrix-plan soak
 
 install: $(VENV)/installed
 
@@ -32,7 +32,7 @@ ifeq ($(wildcard /dev/davinci_manager),)
 			&& apt-get install -qq -y libibverbs1 libnuma1 libcurl4; } \
 		|| echo "For disaggregated prefill, install libibverbs1, libnuma1 and libcurl4."
 endif
-	touch $(VENV)/can-train $(VENV)/can-serve $@
+	touch $(VENV)/can-serve $@
 
 # From the tests' model, so that the benchmarks need no training of their own.
 $(DEMO)/config.json: | install
@@ -51,9 +51,8 @@ FULL_DEMO_WANTED := $(wildcard $(DEMO)/config.json)$(filter-out file,$(origin DE
 SERVED := $(if $(FULL_DEMO_WANTED),$(DEMO),$(QUICK_DEMO))
 
 # Two batch sizes, and no larger one for prompts, leave 12 graphs to capture.
-serve: $(VENV)/can-train $(if $(FULL_DEMO_WANTED),$(DEMO)/config.json)
-	@$(MAKE) --no-print-directory --jobs 3 download-vllm simulator $(SERVED)/config.json
-	@$(MAKE) --no-print-directory --silent $(VENV)/can-serve
+serve: $(VENV)/can-serve $(if $(FULL_DEMO_WANTED),$(DEMO)/config.json)
+	@$(MAKE) --no-print-directory --jobs 2 $(VENV)/warm $(SERVED)/config.json
 	@echo "Starting the server. It is ready when it says 'Application startup complete'."
 	VLLM_ASCEND_MTP_SIMULATE=1 $(LOOPBACK) $(BIN)/vllm serve $(SERVED) --served-model-name demo \
 		--host 127.0.0.1 --port $(PORT) --max-num-seqs 16 \
@@ -61,28 +60,22 @@ serve: $(VENV)/can-train $(if $(FULL_DEMO_WANTED),$(DEMO)/config.json)
 		--additional-config '{"graph_prefill_tokens":0}' \
 		--speculative-config '{"method":"mtp","num_speculative_tokens":3}'
 
-$(VENV)/can-train: pyproject.toml constraints.txt | $(BIN)/uv
-	@echo "Installing torch and transformers."
-	@$(UV_INSTALL) torch transformers
-	@touch $@
-
-# This only fills uv's cache. A package that appeared in .venv meanwhile could be imported half-written.
-download-vllm: $(VENV)/can-train
-	@[ -e $(VENV)/can-serve ] || { echo "Downloading vLLM." \
-		&& $(UV_INSTALL) --quiet --target $(VENV)/downloads --link-mode symlink -r pyproject.toml \
-		&& rm -rf $(VENV)/downloads && echo "Downloaded vLLM."; }
-
-# By its path, because the package around it needs vLLM.
-simulator: $(VENV)/can-train
-	@$(BIN)/python -c "import runpy; runpy.run_path('vllm_ascend_mtp/simulator/build.py')['load_extension']()"
-
-$(QUICK_DEMO)/config.json: | $(VENV)/can-train
-	@OMP_NUM_THREADS=1 $(BIN)/python -m vllm_ascend_mtp.cli demo-model $(@D) --quick
-
-$(VENV)/can-serve: $(VENV)/can-train
+$(VENV)/can-serve: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing vLLM and the plugin."
 	$(UV_INSTALL) --editable .
 	touch $@
+
+# A first start compiles the simulator and inspects each model class, and keeps the results.
+# Here the second core does that while the first one trains.
+$(VENV)/warm: $(VENV)/can-serve
+	@echo "Importing vLLM for the first time."
+	@VLLM_ASCEND_MTP_SIMULATE=1 $(BIN)/python -c "import vllm.entrypoints.cli.serve; \
+		from vllm import ModelRegistry as registry; \
+		[registry.models[name].inspect_model_cls() for name in ('DeepseekV3ForCausalLM', 'DeepSeekMTPModel')]"
+	@touch $@
+
+$(QUICK_DEMO)/config.json: | $(VENV)/can-serve
+	@OMP_NUM_THREADS=1 $(BIN)/python -m vllm_ascend_mtp.cli demo-model $(@D) --quick
 
 lint: install
 	$(BIN)/ruff check .
@@ -108,10 +101,13 @@ matrix matrix-plan soak: install
 bench: install $(DEMO)/config.json
 	OMP_NUM_THREADS=1 $(RUN) -m benchmarks $(DEMO) --shared-prompt $(BENCH_FLAGS)
 
-bench: estimates
+bench: estimates forking-estimates
 
 estimates: install
 	OMP_NUM_THREADS=1 $(RUN) -m benchmarks.estimates $(ESTIMATE_FLAGS)
+
+forking-estimates: install
+	OMP_NUM_THREADS=1 $(RUN) -m benchmarks.forking $(FORKING_FLAGS)
 else
 RUN := $(PYTHON)
 DEVICE := --npu
@@ -132,6 +128,7 @@ matrix-plan:
 	VLLM_LOGGING_LEVEL=ERROR $(RUN) -m tests.matrix plan
 
 soak:
-	SOAK_REQUESTS=5000 $(RUN) -m pytest $(DEVICE) --capture no --timeout 0 tests/load/test_soak.py
+	SOAK_REQUESTS=5000 $(RUN) -m pytest $(DEVICE) --capture no --timeout 0 \
+		tests/load/test_soak.py tests/load/production_soak.py
 
 -include conformance/conformance.mk
