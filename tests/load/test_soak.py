@@ -80,10 +80,11 @@ def overfill(front):
 def memory(servers):
     check_no_block_is_held(*servers)
     host = sum(process.memory_info().rss for each in servers for process in each.processes())
-    return host, sum(each.ask_every_rank("memory")[0]["allocated"] for each in servers)
+    ranks = [rank for each in servers for rank in each.ask_every_rank("memory")]
+    return host, sum(rank["allocated"] for rank in ranks)
 
 
-def soak(front, servers, judge):
+def soak(front, servers, judge, ranks=1):
     kinds, samples, usage = Counter(), overfill(front), []
     assert servers[-1].metric("num_preemptions_total") > 0
     with ThreadPoolExecutor(CLIENTS) as pool, tqdm(total=REQUESTS, mininterval=10) as progress:
@@ -97,8 +98,9 @@ def soak(front, servers, judge):
     print(dict(kinds), f"{preemptions:.0f} preemptions; host and device MiB after each fifth:")
     print([(round(host / MEGABYTE), round(device / MEGABYTE, 2)) for host, device in usage])
     assert (kinds.total(), len(kinds)) == (REQUESTS, 4)
-    assert judge.verdict(samples - {None}).within_margin == 1
-    check_decoding_stays_in_graphs(servers[-1])
+    print(verdict := judge.verdict(samples - {None}))
+    assert verdict.within_margin == 1
+    check_decoding_stays_in_graphs(servers[-1], ranks)
     (warm_host, warm_device), (host, device) = usage[1], usage[-1]
     assert device - warm_device < MEGABYTE
     assert host - warm_host < 40 * MEGABYTE * len(servers)

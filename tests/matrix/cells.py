@@ -12,7 +12,7 @@ from vllm_ascend_mtp.tools.commands.demo_model import DENSE_MLA
 
 # A cell takes one value from each axis. The first is the default.
 AXES = (
-    ("deepseek-v3", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2"),
+    ("deepseek-v3", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2", "qwen3.5-moe"),
     ("bf16", "W8A8"),
     ("ACL", "eager", "torchair"),
     ("bounded", "exact"),
@@ -56,6 +56,7 @@ BEYOND_PAIRS = (
     "deepseek-v3.2+W8A8+torchair+PCP2+DCP2+int8-cache",
 )
 GLM_4 = "glm-4", "glm-4-lite"
+HYBRID = "qwen3.5-moe"
 SPARSE = "deepseek-v3.2", "glm-5.2"
 _SHARDED = {f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "embedding", "oproj", "mlp")}
 _BALANCE = {"num_redundant_experts": 4, "window_size": 16, "step_interval": 32}

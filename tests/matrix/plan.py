@@ -9,13 +9,14 @@ from itertools import combinations, product
 from tqdm import tqdm
 
 from tests.harness.command import config_of
-from tests.matrix.cells import AXES, GLM_4, Cell
+from tests.matrix.cells import AXES, GLM_4, HYBRID, Cell
 
 # There one of the settings is ignored, and so a pass would say nothing.
 _IGNORED = (
     *(("DP1", "sharded"), ("TP2", "sharded")),
     *(("K2of3", needs_dp) for needs_dp in ("DP2", "sharded", "DBO")),
-    *((other, "flashcomm") for other in (*GLM_4, "TP1", "DP2", "no-EP", "sharded", "DBO")),
+    *((family, "flashcomm") for family in (*GLM_4, HYBRID)),
+    *((other, "flashcomm") for other in ("TP1", "DP2", "no-EP", "sharded", "DBO")),
     ("no-EP", "all-to-all"),
     ("pipelined", "sync"),
     ("disaggregated", "all-to-all"),  # A decode server has no long prefill.

@@ -20,6 +20,7 @@ _NAMES = {
     "glm-4": "GLM-4",
     "glm-4-lite": "GLM-4 Lite",
     "glm-5.2": "GLM-5.2",
+    "qwen3.5-moe": "Qwen3.5 MoE",
     "ACL": "ACL graphs",
     "eager": "eager mode",
     "bounded": "bounded lengths",
