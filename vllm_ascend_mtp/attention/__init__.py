@@ -1,1 +1,1 @@
-"""Attention on the fused operators, under one visibility rule."""
+"""The attention layers and their KV caches, built on the vendor's fused operators."""

@@ -25,7 +25,7 @@ class _NoBuilder(AttentionMetadataBuilder[None]):
 
     @override
     def build(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("The pipeline plans attention, not vLLM's runner.")
+        raise NotImplementedError("The plugin builds its own attention metadata in each step.")
 
 
 class AscendBackend(AttentionBackend):
@@ -56,6 +56,6 @@ class AscendBackend(AttentionBackend):
 
 
 def most_blocks(specs: Collection[AttentionSpec]) -> int:
-    """With so many, the widest cache is as large as the operators can address."""
+    """The largest number of blocks at which the operators can still address every cache."""
     widest = max(s.block_size * s.state_content_size_bytes // s.dtype.itemsize for s in specs)
     return MAX_CACHE_ELEMENTS // widest

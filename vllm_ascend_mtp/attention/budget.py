@@ -13,13 +13,17 @@ from vllm_ascend_mtp.config.model_traits import gqa_head_size, is_sparse
 from vllm_ascend_mtp.config.settings import Settings
 
 ABSORBED_WIDTH = 1 + MAX_DRAFT_TOKENS
-"""The most queries that the absorbed form takes in a row."""
+"""The largest number of queries in one row of absorbed attention."""
 # Merging a chunk costs as much as attending to 500 more keys, so longer ones gain little.
 _LONGEST_CHUNK = 32768
 _PADDED_PROMPTS = 8
 EXCHANGE_IN_KEYS = 4096
-"""By the clock, the exchanges for an absorbed query cost about that many keys a DCP rank."""
-# As read, joined, gathered from the shards, picked, and made contiguous.
+"""For each DCP rank, an absorbed query's collectives cost about as much as this many keys.
+
+The figure comes from the simulator's clock.
+"""
+# A context entry is copied when it is read, concatenated, gathered from the shards, selected and
+# made contiguous.
 _ENTRY_COPIES = 5
 # Queries and results, before and after padding. DCP also packs, exchanges and casts them.
 _QUERY_COPIES, _SHARDED_QUERY_COPIES = 4, 8
@@ -27,11 +31,11 @@ _QUERY_COPIES, _SHARDED_QUERY_COPIES = 4, 8
 
 class Budget(NamedTuple):
     size: int
-    """Bytes, which a chunk of context and the absorbed prompts use in turn."""
+    """The workspace in bytes. A context chunk and the absorbed prompts use it in turn."""
     context_tokens: int
-    """In a chunk."""
+    """The largest number of cached tokens in one context chunk."""
     absorbed_tokens: int = 0
-    """Of all a step's absorbed prompts, with their padding."""
+    """The largest number of absorbed prompt tokens in one step, including their padding."""
     longest_absorbed: int = 0
     shards: int = 1
 
@@ -57,7 +61,7 @@ class Budget(NamedTuple):
         return cls(size, tokens, absorbed, longest, shards)
 
     def absorbs(self, counts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-        """Which prompts attend to the latents as they are. The longest contexts get room first."""
+        """Which prompts use absorbed attention. Those with the longest contexts get room first."""
         padded = round_up(counts, ABSORBED_WIDTH)
         keys = contexts + EXCHANGE_IN_KEYS * self.shards * (self.shards > 1)
         pays = counts * keys <= self.longest_absorbed * contexts

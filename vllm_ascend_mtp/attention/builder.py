@@ -1,4 +1,4 @@
-"""Plans dense attention for runs of prompt tokens, whose lengths the host knows."""
+"""Plans dense attention for packed prompt tokens, whose lengths the host knows."""
 
 from __future__ import annotations
 
@@ -30,17 +30,17 @@ class Spans(NamedTuple):
     starts: np.ndarray
     query_lens: np.ndarray
     gathered: np.ndarray
-    """How many cached positions to read. Those from `starts` on are for other ranks' sake."""
+    """How many cached positions to read. Those from `starts` on are read only for other ranks."""
     block_table: np.ndarray
 
 
 def plan_absorbed(
     slots: np.ndarray, spans: Spans, visibility: Visibility, device: torch.device
 ) -> AttentionPlan:
-    """The spans as rows of the widest kind, with exact lengths.
+    """Lays the spans out as rows of `ABSORBED_WIDTH` queries, with exact lengths.
 
-    Padding leads, so that no row reads past its span. On a shard it trails, because there a row's
-    own keys come apart from the cache, and must begin with its first query's.
+    Padding goes in front, so that no row reads past its span. Under DCP it goes at the end, because
+    a row then attends to its own keys separately, and they must start at its first query.
     """
     shard, counts = visibility.shard, spans.query_lens
     rows = -(-counts // ABSORBED_WIDTH)
@@ -69,7 +69,7 @@ def plan_absorbed(
 def plan_context(
     prompts: Spans, visibility: Visibility, config: VllmConfig, device: torch.device
 ) -> list[ContextChunk]:
-    """Each prompt's queries attend to all that lies before its start."""
+    """Plans the attention of each prompt's queries to the tokens cached before its start."""
     chunks = context.plan_chunks(
         prompts.starts,
         prompts.query_lens,

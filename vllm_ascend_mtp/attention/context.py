@@ -28,7 +28,7 @@ def plan_chunks(
 ) -> Iterator[Chunk]:
     """Request `i` attends to its first `contexts[i]` positions."""
     first_query = np.cumsum(query_counts) - query_counts
-    # By rank and request. All ranks read as many entries as the first, which holds the most.
+    # `[ranks, requests]`. All ranks read as many entries as rank 0, which holds the most.
     held = np.stack([replace(shard, rank=rank).count(contexts) for rank in range(shard.size)])
     for pieces in _pack(held[0], block_size, workspace // shard.size):
         requests, offsets, counts = np.array(pieces).T
@@ -47,9 +47,9 @@ def plan_chunks(
 
 
 def _pack(held: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Room is spent in whole blocks, because a gather can only start at a block's first entry.
+    """Room is counted in whole blocks, because a gather can only start at a block's first entry.
 
-    A request without context ends a chunk, so that each chunk's queries lie together.
+    A request without context ends a chunk, so that each chunk's queries are contiguous.
     """
     pieces: list[tuple[int, int, int]] = []
     free = room
@@ -71,5 +71,5 @@ def _pack(held: np.ndarray, block_size: int, room: int) -> Iterator[list[tuple[i
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`range(start, start + count)` for each pair, joined."""
+    """The concatenation of `range(start, start + count)` for each pair."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

@@ -1,4 +1,4 @@
-"""What decode and prefill share in calling the fused attention operators."""
+"""Helpers for the fused attention operators that decode and prefill both use."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ Parts = TypeVar("Parts", Queries, Keys)
 
 
 def each(parts: Parts, change: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
-    """`change` applied to those of the parts that are present."""
+    """Applies `change` to each of the parts that is not None."""
     changed: list[Any] = [None if part is None else change(part) for part in parts]
     return type(parts)(*changed)
 
@@ -63,7 +63,7 @@ def project_heads(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def pad_heads(queries: Queries) -> Queries:
-    """Absorbed MLA takes only a power of two."""
+    """Pads the number of heads to a power of two, which absorbed MLA attention requires."""
     heads = queries.query.shape[-2]
     missing = (1 << (heads - 1).bit_length()) - heads
     return each(queries, lambda part: F.pad(part, (0, 0, 0, missing))) if missing else queries
@@ -71,12 +71,12 @@ def pad_heads(queries: Queries) -> Queries:
 
 @cache
 def causal_mask(device: torch.device) -> torch.Tensor:
-    """Causal mode takes this one mask whatever the lengths."""
+    """The operator's causal mode takes this fixed-size mask, whatever the sequence lengths are."""
     return torch.ones(_CAUSAL_MASK_SIDE, _CAUSAL_MASK_SIDE, dtype=torch.bool).triu(1).to(device)
 
 
 def merge(parts: list[Partial]) -> Partial:
-    """Attention over all the parts' keys together, in fp32."""
+    """Merges partial results into the attention over all their keys, in fp32."""
     if len(parts) > _MAX_MERGED:
         return merge([merge(parts[:_MAX_MERGED]), *parts[_MAX_MERGED:]])
     first = parts[0]
@@ -89,13 +89,16 @@ def merge(parts: list[Partial]) -> Partial:
 
 
 def reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The same bytes. torchair's Bitcast wants one wide element to a row, and then a new shape."""
+    """Views the same bytes as `dtype`.
+
+    torchair's Bitcast needs each wide element in a row of its own, hence the two reshapes.
+    """
     together = max(dtype.itemsize // tensor.element_size(), 1)
     return tensor.contiguous().view(-1, together).view(dtype).view(*tensor.shape[:-1], -1)
 
 
 def join(outputs: list[torch.Tensor], num_tokens: int) -> torch.Tensor:
-    """The rows' and the packed tokens' outputs, then zeros for PCP's padding."""
+    """Concatenates the outputs, and appends zeros for the padding up to `num_tokens`."""
     if (padding := num_tokens - sum(len(out) for out in outputs)) > 0:
         outputs = [*outputs, outputs[0].new_zeros(padding, *outputs[0].shape[1:])]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -36,7 +36,7 @@ class GqaBackend(AscendBackend):
     @classmethod
     @override
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Layer, then part, then block: the operators need K and V each to be contiguous."""
+        """Orders by layer, then K or V, then block, because K and V must each be contiguous."""
         return (KVCacheLayout.LHBNC,)
 
     @classmethod
@@ -123,7 +123,10 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
     def _write(
         self, kv_cache: torch.Tensor, plan: AttentionPlan, key: torch.Tensor, value: torch.Tensor
     ) -> Entries:
-        """Returns the entries, which under PCP are those of all ranks."""
+        """Writes the KV cache and returns the new entries.
+
+        Under PCP these are those of all ranks.
+        """
         # torchair would copy the cache to write through a view that was taken inside its graph.
         if not torch.compiler.is_compiling():
             keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, -1)).unbind(1)
@@ -142,6 +145,6 @@ class GqaAttention(AttentionImpl[AttentionPlan]):
 
 
 def _pad_heads(tensor: torch.Tensor) -> torch.Tensor:
-    """Zeros change no score, and the scale is given apart."""
+    """Pads the head size with zeros. No score changes, since the scale is passed separately."""
     missing = gqa_head_size(tensor.shape[-1]) - tensor.shape[-1]
     return F.pad(tensor, (0, missing)) if missing else tensor.contiguous()

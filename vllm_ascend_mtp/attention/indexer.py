@@ -23,7 +23,7 @@ _LEVELS = 128
 _HEADS_TURNED_AT_ONCE = 16
 
 Read = Callable[[Tensor], Tensor]
-"""From a cache to the pages that a block table names."""
+"""Maps a cache to the tensor of pages that the block table indexes."""
 
 
 def in_place(cache: Tensor) -> Tensor:
@@ -41,9 +41,9 @@ class Rows(NamedTuple):
 
 
 class IndexQueries(NamedTuple):
-    """An entry scores the sum over heads of `weight * relu(query . key)`.
+    """An entry's score is the sum over heads of `weight * relu(query . key)`.
 
-    Only a token's ranking counts, so any factor that is common to its heads is left out.
+    Only the ranking matters, so any factor that is common to a token's heads is left out.
     """
 
     query: Tensor
@@ -51,7 +51,7 @@ class IndexQueries(NamedTuple):
 
 
 class Angles(NamedTuple):
-    """Cosines and sines for whole heads. Their second halves, which have no rope, turn by zero."""
+    """Cosines and sines for whole heads. A head's second half has no RoPE, so its angle is zero."""
 
     of_keys: list[Tensor]
     of_queries: list[Tensor]
@@ -65,14 +65,15 @@ class Angles(NamedTuple):
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`[tokens, heads * width]` in the order of `pairing`, to the order of the cache."""
+    """Applies RoPE to `[tokens, heads * width]`, from `pairing` order to the cache's order."""
     return torch_npu.npu_interleave_rope(heads.view(len(heads), -1, *cos.shape[2:]), cos, sin)
 
 
 def pairing(width: int, interleaved: bool) -> Tensor:
-    """The order of a head's channels in which one call of the rope serves all of them.
+    """The order of a head's channels that lets one call of the RoPE operator handle all of them.
 
-    That operator parts neighbours, so channels that lie half a rope apart are made neighbours.
+    That operator de-interleaves adjacent channels, so the two channels of each pair are made
+    adjacent.
     """
     order = torch.arange(width, device="cpu").view(2, 2, -1).mT.reshape(2, -1)
     if interleaved:
@@ -81,7 +82,7 @@ def pairing(width: int, interleaved: bool) -> Tensor:
 
 
 class Indexer:
-    """Keeps the keys and ranks them. vLLM's own cache and kernels are FP8."""
+    """Caches the indexer's keys and ranks them. vLLM's own cache and kernels need FP8."""
 
     weights_dtype: torch.dtype | None = None
 
@@ -109,7 +110,7 @@ class Indexer:
         )[0]
 
     def scores(self, queries: IndexQueries, slots: Tensor) -> Tensor:
-        """Those of the entries in `[tokens, top k]` flat slots, in fp32."""
+        """The fp32 scores of the entries in `[tokens, top k]` flat slots."""
         return _scores(queries.query, queries.weights, self.cache.at(slots))
 
     def _paging(self, block_table: Tensor, query_ends: Tensor, lengths: Tensor) -> dict[str, Any]:
@@ -124,7 +125,7 @@ class Indexer:
 
 
 class Int8Indexer(Indexer):
-    """Keys and queries take the same Hadamard turn, which evens out their channels for rounding."""
+    """Keys and queries get the same Hadamard rotation, which reduces quantization error."""
 
     weights_dtype = torch.float16
 
@@ -164,7 +165,7 @@ class Int8Indexer(Indexer):
         )
 
     def scores(self, queries: IndexQueries, slots: Tensor) -> Tensor:
-        # The division keeps products with the levels within fp16's range.
+        # The division keeps the products with the int8 keys within fp16's range.
         unscaled = _scores(
             queries.query @ self._turn / _LEVELS, queries.weights, self.cache.at(slots)
         )
@@ -181,7 +182,7 @@ def _scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
 
 
 class Projections:
-    """Makes keys and queries with the weights of vLLM's indexer."""
+    """Computes the indexer's keys and queries from the weights of vLLM's indexer module."""
 
     def __init__(self, stock: Any, rope: Any) -> None:
         self._stock = stock

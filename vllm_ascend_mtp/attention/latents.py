@@ -31,7 +31,7 @@ class Latents(torch.nn.Module):
     """Two caches in the model's dtype."""
 
     int8_matrices = 0
-    """The least `weight_quant_mode` with which the prolog can write this form."""
+    """The lowest `weight_quant_mode` with which the prolog can write this cache format."""
 
     def __init__(self, prefix: str, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Latents(torch.nn.Module):
     def write(
         self, compressed: Tensor, norm: Any, cos: Tensor, sin: Tensor, plan: AttentionPlan
     ) -> Entries:
-        """Returns the entries as floats."""
+        """Writes the cache, and returns the new entries as floats."""
         rope, latent = torch_npu.npu_kv_rmsnorm_rope_cache_v2(
             compressed[:, None, None],
             norm.weight,
@@ -79,7 +79,10 @@ class Latents(torch.nn.Module):
 
 
 class PackedLatents(Latents):
-    """A sparse layer's: rows of int8 levels, the float rope, and a scale for each 128 levels."""
+    """A sparse layer's int8 cache.
+
+    Each row holds the int8 latent, the float RoPE key, and one scale for every 128 latent values.
+    """
 
     int8_matrices = 1
 
@@ -123,9 +126,10 @@ class PackedLatents(Latents):
 
 
 class ScaledLatents(Latents):
-    """A dense layer's: int8 latents with the checkpoint's one scale, and float ropes.
+    """A dense layer's int8 cache: latents with one scale from the checkpoint, and float RoPE keys.
 
-    Attention takes both only in strips: a block holds 32 bytes of each token, then the next 32.
+    Attention takes both only in the NZ layout, where a block is stored in strips: the first 32
+    bytes of every token, then the next 32, and so on.
     """
 
     int8_matrices = 2
@@ -162,7 +166,8 @@ class ScaledLatents(Latents):
     ) -> Tensor:
         query, rope, scales = queries
         assert rope is not None
-        if scales is None:  # Attention scales the rope's product too, so the rope makes up for it.
+        # The operator also scales the RoPE product, so the RoPE query is divided by those scales.
+        if scales is None:
             query, scales = torch_npu.npu_dynamic_quant(query)
             scales = scales[..., None].clamp(min=_LEAST_SCALE)
             rope = (rope * (self._reciprocal / scales)).to(rope.dtype)
@@ -184,7 +189,7 @@ class ScaledLatents(Latents):
 
 
 def latents_for(config: VllmConfig, prefix: str) -> Latents:
-    """A dense MTP layer stays float, since its later passes need a full mask."""
+    """A dense MTP layer keeps a float cache, because its later draft passes need a full mask."""
     model = config.model_config
     if not has_int8_latents(config):
         return Latents(prefix)

@@ -63,14 +63,14 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         self._sparse = None
         if mla_modules.is_sparse:
             self._sparse = SparseAttention(config, mla_modules, prefix)
-        self.skip_topk = skip_topk  # It takes the selection of a layer before it.
+        self.skip_topk = skip_topk  # If true, it reuses an earlier layer's top-k selection.
 
     def process_weights_after_loading(self) -> None:
         """Split the up-projection into keys and values, and leave its layer empty."""
         up = self.parts.kv_b_proj
         by_head = float_weight(up).unflatten(0, (self.num_heads, -1))
         keys, values = by_head[:, : self.nope_width], by_head[:, self.nope_width :]
-        # Where they are equally wide, one batched product gives both, each of them contiguous.
+        # If keys and values are equally wide, one batched matmul gives both, each contiguous.
         batches = [[keys, values]] if keys.shape == values.shape else [[keys], [values]]
         self._expansions = [torch.stack(batch).flatten(1, 2) for batch in batches]
         self.key_up = self._expansions[0][0].view(keys.shape)
@@ -83,7 +83,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
 
     @property
     def takes_int8(self) -> bool:
-        """Whether the loaded layer would quantize its input by rows, and so can use `quantized`."""
+        """Whether the loaded layer quantizes its input per token, and so can use `quantized`."""
         if self.prolog is not None:
             return self.prolog.query_down.scale is not None
         down = self.parts.fused_qkv_a_proj
@@ -145,7 +145,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     def _project(
         self, hidden_states: torch.Tensor, quantized: Quantized | None
     ) -> tuple[torch.Tensor, torch.Tensor, Rows]:
-        """Queries by head, what the cache will be made of, and the latent behind the queries."""
+        """Returns the queries by head, the compressed KV and the query latent."""
         parts, down = self.parts, self.parts.fused_qkv_a_proj
         if self.prolog is not None:
             rows = self.prolog.query_down.prepare(hidden_states, quantized)
@@ -224,7 +224,10 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
     def _write(
         self, compressed: torch.Tensor, positions: torch.Tensor, plan: AttentionPlan
     ) -> tuple[Entries, list[torch.Tensor]]:
-        """Returns the entries, which under PCP are those of all ranks, and this rank's angles."""
+        """Writes the cache.
+
+        Returns the entries (under PCP, of all ranks) and this rank's angles.
+        """
         cos_sin = own = self._rotation(positions, plan)
         if plan.split:  # Every rank caches the whole prompt, or its DCP shard of it.
             pcp = get_pcp_group()
@@ -244,7 +247,7 @@ class AscendLatentAttention(MultiHeadLatentAttentionWrapper):
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> Queries:
-        """The queries that `project` gives. A layer that selects its entries does so meanwhile."""
+        """Returns the queries from `project`. A layer with an indexer runs that alongside."""
         if self._sparse is None or not self._selects(plan):
             return project()[0]
         return self._sparse.select_beside(project, hidden_states, positions, cos_sin, plan)

@@ -24,7 +24,7 @@ class LatentBackend(AscendBackend):
     @staticmethod
     @override
     def get_impl_cls() -> NoReturn:
-        raise NotImplementedError("An MLA layer attends by itself; its caches only hold entries.")
+        raise NotImplementedError("An MLA cache layer only stores entries, and runs no attention.")
 
     @classmethod
     @override
@@ -39,10 +39,10 @@ class LatentBackend(AscendBackend):
 
 class CacheLayer(torch.nn.Module, AttentionLayerBase):
     scale = 1.0
-    """What an entry is multiplied by, where one number serves the whole cache."""
+    """The dequantization scale, for a cache that has a single one."""
 
     def __init__(self, name: str, width: int, dtype: torch.dtype | None = None) -> None:
-        """Without a `dtype` it has the model's."""
+        """`dtype` defaults to the model's."""
         super().__init__()
         self.dtype = dtype
         self.layer_name = name
@@ -53,12 +53,14 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):
     @override
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         super().bind_kv_cache(kv_cache)
-        # Not a transpose: the prolog compares strides, even that of an axis of size 1. And made
-        # here, since torchair would copy a cache to write through a view taken inside its graph.
+        # A view and not a transpose, because the prolog compares strides even on an axis of size 1.
+        # It is made here, since torchair would copy the cache to write through a view that was
+        # taken inside its graph.
         self.entries = kv_cache.view(len(kv_cache), -1, 1, self.width)
         if self.dtype == torch.int8:
-            # Tracing compares the offsets of one storage's views in elements, whatever their
-            # size, and would find overlaps with the float caches. This has a storage of its own.
+            # Tracing compares the views of one storage by element offset, whatever their dtypes,
+            # and would find false overlaps with the float caches. A weak reference has its own
+            # storage.
             self.entries = torch_npu._C._weak_ref_tensor(self.entries)
 
     def at(self, slots: torch.Tensor) -> torch.Tensor:

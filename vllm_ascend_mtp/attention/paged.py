@@ -1,4 +1,4 @@
-"""Attention of a few queries a request over the paged cache, which DCP may have sharded."""
+"""Attention for a few queries per request over the paged KV cache, which DCP may have sharded."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from vllm_ascend_mtp.attention.plan import PagedMetadata
 from vllm_ascend_mtp.config.limits import MLA_SIZES
 from vllm_ascend_mtp.graphs import acl, torchair
 
-# Not -inf: a merge of nothing but empty parts, as for padding, is then still defined.
+# It is finite so that merging only empty parts, as happens for padding, does not give NaN.
 _EMPTY_LSE = -1e30
 _PER_TOKEN_AND_HEAD = 3
 
@@ -56,14 +56,15 @@ def attend_paged(
 def across_shards(
     queries: Queries, attend: Callable[[Queries], Partial], sees_nothing: torch.Tensor
 ) -> list[Partial]:
-    """Two collectives: all heads go to every shard, and each head's partial results come home.
+    """Gathers all query heads on every DCP rank, attends, and sends each head's results back.
 
-    Queries are `[requests, width, heads, D]`, and `sees_nothing` marks those that see nothing here.
+    Queries are `[requests, width, heads, D]`. `sees_nothing` marks those with no visible key in
+    this rank's shard.
     """
     dcp, head_group = get_dcp_group(), _head_group()
     out, lse = attend(queries if head_group is None else _gather_heads(queries, head_group))
 
-    # The outputs travel in their own dtype, with the bytes of each log-sum-exp behind them.
+    # One all-to-all carries the outputs, with the bytes of each log-sum-exp appended.
     sees_nothing, size = sees_nothing[:, :, None, None], out.shape[-1]
     lse = reinterpreted(lse.masked_fill(sees_nothing, _EMPTY_LSE), out.dtype)
     packed = torch.cat([out.masked_fill(sees_nothing, 0), lse], -1)
@@ -76,7 +77,7 @@ def across_shards(
 
 
 def warm_up_shards(config: VllmConfig, device: torch.device) -> None:
-    """The two collectives alone, for as many prompt tokens as a step may absorb."""
+    """Runs the two DCP collectives at the largest size that absorbed prompts can reach."""
     model, tokens = config.model_config, Budget.of(config).absorbed_tokens
     shape = 1, tokens, model.get_num_attention_heads(config.parallel_config)
 
@@ -90,7 +91,7 @@ def warm_up_shards(config: VllmConfig, device: torch.device) -> None:
 
 
 def _head_group() -> GroupCoordinator | None:
-    """The ranks of this DCP group that differ in their heads. PCP's ranks hold the same ones."""
+    """The ranks of this DCP group that hold different heads. PCP ranks hold the same heads."""
     dcp, pcp = get_dcp_group(), get_pcp_group()
     if pcp.world_size == 1:
         return dcp
@@ -137,7 +138,7 @@ def over_cache(
 def over_int8_cache(
     queries: Queries, cache: Keys, cache_scale: torch.Tensor, metadata: PagedMetadata, scale: float
 ) -> torch.Tensor:
-    """Int8 `[tokens, heads, D]` queries, over latents and ropes that lie in strips."""
+    """Int8 `[tokens, heads, D]` queries over latent and RoPE caches in the NZ layout."""
     heads, masking = queries.query.shape[1], _causal(metadata)
     queries = pad_heads(each(queries, metadata.to_rows))
     shape = queries.query.shape
@@ -196,7 +197,8 @@ def _attend(
     heads = queries.query.shape[2]
     if queries.query_rope is not None:
         queries = pad_heads(queries)
-    # The projection that follows takes so many heads only in front, and this saves it a copy.
+    # With this many heads the next projection needs them as the first axis. Asking the operator for
+    # that layout saves a copy.
     absorbed = queries.query_rope is not None
     heads_first = (
         absorbed and needs_heads_first(queries.query) and not options["return_softmax_lse"]

@@ -1,4 +1,4 @@
-"""What one forward pass tells every attention layer."""
+"""The attention metadata of one forward pass, which all layers share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Shared = TypeVar("Shared")
 
 
 class CacheFilled(Exception):
-    """Leaves a pass whose results nobody reads, whatever the model does around its attention."""
+    """Raised to end a forward pass that runs only to write the KV cache."""
 
 
 @dataclass
@@ -34,11 +34,11 @@ class PagedMetadata:
     """`[rows, width]`, true where a query sees nothing in this rank's shard."""
     causal_mask: torch.Tensor
     window_mask: torch.Tensor | None = None
-    """In place of `mask`, for an int8 cache."""
+    """Replaces `mask` for an int8 cache."""
 
     @property
     def needs_own_keys(self) -> bool:
-        """Without a mask, a shard supplies only what came before the step."""
+        """Under DCP without a mask, the cache supplies only the tokens from before this step."""
         return self.mask is None and self.sees_nothing is not None
 
     def to_rows(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -60,7 +60,7 @@ class ContextChunk:
     key_ends: list[int]
     blocks: torch.Tensor | None = None
     entries: torch.Tensor | None = None
-    """For a cache that is read by whole blocks: those blocks, and the entries wanted of them."""
+    """For a cache that is read in whole blocks: the blocks, and the entries to take from them."""
 
 
 @dataclass
@@ -69,14 +69,14 @@ class PrefillMetadata:
 
     query_ends: list[int]
     key_ends: list[int]
-    """Of the step's own keys. Under PCP a piece also has those of the pieces before it."""
+    """For this step's new keys. Under PCP, a piece of a prompt also sees the pieces before it."""
     context: list[ContextChunk]
     key_places: torch.Tensor | None = None
     """Under PCP, where those keys lie among the tokens of all ranks."""
 
 
 class Padding(NamedTuple):
-    """Between packed prompts and the whole rows that they are cut into."""
+    """The indices that pad packed prompts to whole rows, and those that undo it."""
 
     sources: torch.Tensor
     places: torch.Tensor
@@ -91,15 +91,18 @@ class SparseMetadata:
     query_ends: torch.Tensor
     lengths: torch.Tensor
     owners: torch.Tensor | None
-    """Each token's request, where attention reads DCP's shards."""
+    """Each token's request. It is set only if attention reads the DCP shards in place."""
     gathered: torch.Tensor | None = None
-    """Or the blocks that are first gathered from them. `block_table` then pages that copy."""
+    """Otherwise under DCP, the blocks to gather from all shards.
+
+    `block_table` indexes that copy.
+    """
     selection: torch.Tensor | None = None
-    """`[tokens, 1, top k]` cache entries to attend to, then -1s, from the latest indexer."""
+    """`[tokens, 1, top k]` cache entries from the latest indexer, padded with -1."""
     keeps_selection: bool = False
     """An earlier draft pass made the selection, and no indexer runs."""
     to_copy: list[tuple[torch.Tensor, ...]] | None = None
-    """Under DCP, what the layers that share the selection derive from it."""
+    """Under DCP, the slots and masks derived from `selection`, for the layers that share it."""
 
 
 @dataclass
@@ -108,10 +111,10 @@ class SparsePrefill:
 
     tokens: slice
     runs: list[SparseMetadata]
-    """This rank's share, in as many parts as it takes to bound the gathered context."""
+    """This rank's share of the tokens, split into runs that each gather a bounded context."""
     split: TokenSplit | None = None
     selection: torch.Tensor | None = None
-    """For the whole share, from the latest indexer."""
+    """The latest indexer's selection for the whole share."""
 
     def own(self, tokens: torch.Tensor) -> torch.Tensor:
         packed = tokens[self.tokens]
@@ -120,7 +123,7 @@ class SparsePrefill:
 
 @dataclass
 class AttentionPlan:
-    """For tokens that attend in one form: a step's rows, or a part of its packed tokens."""
+    """For tokens that take one attention path: a step's rows, or a part of its packed tokens."""
 
     slot_mapping: torch.Tensor
     paged: PagedMetadata | None = None
@@ -130,7 +133,7 @@ class AttentionPlan:
     split: bool = False
     """The tokens are one PCP rank's share, and `slot_mapping` covers those of all ranks."""
     kept: torch.Tensor | None = None
-    """Or only these of them, where attention reads nothing but a sharded cache."""
+    """If set, only these tokens are written, because attention reads only the sharded cache."""
     padding: Padding | None = None
     packed: tuple[tuple[slice, AttentionPlan], ...] = ()
     """The parts that follow the rows in an eager pass, each with its tokens."""
@@ -139,9 +142,9 @@ class AttentionPlan:
     real_rows: torch.Tensor | None = None
     """Which of the rows' tokens count in the experts' load."""
     real_packed: int = 0
-    """And how many of those that follow them."""
+    """How many of the packed tokens count in it."""
     recurrent: Any = None
-    """The `RecurrentPlan` of a target that has such layers."""
+    """The `RecurrentPlan`, if the target has recurrent layers."""
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -153,10 +156,10 @@ class AttentionPlan:
     def attend_by_parts(
         self, begin: Callable[..., Callable[[], torch.Tensor]], *inputs: Any
     ) -> torch.Tensor:
-        """`begin` takes a part and its inputs, writes the cache, and returns the call that attends.
+        """`begin` takes a part and its inputs, writes the cache, and returns a call that attends.
 
-        All parts write first, since a prompt may share blocks that another only now fills. The
-        rows begin last, because a sparse layer selects for them as it does so.
+        All parts write before any attends, because a prompt may share blocks that another fills in
+        this step. The rows begin last, because a sparse layer selects their entries in `begin`.
         """
         if not self.packed:
             return begin(self, *inputs)()
@@ -170,7 +173,7 @@ class AttentionPlan:
         return tokens if self.padding is None else tokens.index_select(0, self.padding.sources)
 
     def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
-        """What the first layer that needs it makes for the rest."""
+        """Calls `make` for the first layer that asks, and gives the others the same result."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
@@ -181,7 +184,7 @@ class AttentionPlan:
     def places(self, block_size: int) -> torch.Tensor:
         """Each slot's block and offset, for an operator that cannot skip a token.
 
-        Padding goes to the block that vLLM gives to no request.
+        Padding goes to the null block, which vLLM never gives to a request.
         """
 
         def split() -> torch.Tensor:

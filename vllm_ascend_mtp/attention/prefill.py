@@ -24,7 +24,7 @@ from vllm_ascend_mtp.attention.plan import ContextChunk, PrefillMetadata
 from vllm_ascend_mtp.config.limits import ATTENTION_WORKSPACE_BYTES
 
 _HEAD_SIZE_BESIDE_ROPE = 128
-# Before and after they are made contiguous. Under PCP a rank has up to a quarter more.
+# Keys exist before and after they are made contiguous. Under PCP a rank has up to a quarter more.
 _OWN_KEY_COPIES = 3
 
 Entries = tuple[torch.Tensor, torch.Tensor]
@@ -51,7 +51,7 @@ def attend_prefill(
     total = Partial(out[first:end].float(), lse[first:end])
 
     def add(total: Partial, chunk: ContextChunk) -> Partial:
-        """A function, so that one chunk's tensors are freed before the next one's are made."""
+        """This is a function so that a chunk's tensors are freed before the next chunk's exist."""
         some = each(queries, itemgetter(chunk.queries))
         part = _attend(some, expand(*_from_all_shards(read(chunk), chunk)), chunk, scale, FULL_MASK)
         if len(part.out) == len(total.out):
@@ -69,10 +69,10 @@ def attend_prefill(
 
 
 def reserve_workspace(queries: torch.Tensor, value_width: int, budget: Budget) -> None:
-    """Let vLLM's memory profile, which runs no attention, see the most that a prefill holds.
+    """Allocates a prefill's peak memory for vLLM's memory profile, which runs no attention.
 
-    That is two copies of the queries, two results and the operator's workspace. Beside them come
-    the step's own keys, or else a chunk's keys and three fp32 results: two parts and their merge.
+    The peak is two copies of the queries, two results and the operator's workspace, plus the larger
+    of the step's own keys or a chunk's keys with three fp32 results (two parts and their merge).
     """
     tokens, heads, width = queries.shape
     channel = tokens * heads * queries.element_size()
@@ -101,7 +101,7 @@ def _from_all_shards(entries: Entries, chunk: ContextChunk) -> Entries:
 
 
 def _as_attention_takes(queries: Queries) -> Queries:
-    """GLM's heads go whole: with their rope they are as wide as their values."""
+    """Appends GLM's RoPE part to its queries, which makes the heads as wide as the values."""
     query, rope, _ = queries
     if rope is not None and query.shape[-1] != _HEAD_SIZE_BESIDE_ROPE:
         return Queries(torch.cat([query, rope], dim=-1))

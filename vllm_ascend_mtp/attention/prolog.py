@@ -42,7 +42,7 @@ class Tiled(torch.nn.Module):
 
     @classmethod
     def take(cls, layer: Any, widths: list[int]) -> list[Tiled]:
-        """A linear layer's outputs, in groups. The layer is left empty: no weight is held twice."""
+        """Splits a linear layer's weight by outputs, and empties the layer to avoid a duplicate."""
         weight, layer.weight.data = layer.weight.data, layer.weight.new_empty(0)
         if weight.dtype != torch.int8:
             return [cls(part.T, None) for part in weight.split(widths)]
@@ -63,7 +63,7 @@ class Tiled(torch.nn.Module):
 
 
 class Prolog(torch.nn.Module):
-    """Owns three matrices, and so also runs them for the steps that the operator cannot serve."""
+    """Owns the three projection weights, so it also runs them where the fused operator cannot."""
 
     def __init__(self, parts: MLAModules) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Prolog(torch.nn.Module):
         self._parts = parts
 
     def project(self, rows: Rows) -> tuple[Tensor, Tensor, Rows]:
-        """Queries, what the cache will be made of, and the latent behind the queries."""
+        """The unfused path. Returns the queries, the compressed KV and the query latent."""
         latent = self._normed(self.query_down(*rows))
         return self.query_up(*latent), self.entry_down(*rows), latent
 
@@ -81,7 +81,8 @@ class Prolog(torch.nn.Module):
         norm = self._parts.q_a_layernorm
         if self.query_up.scale is None or Form.NORM_TO_INT8 in withdrawn:
             return self.query_up.prepare(norm(latent))
-        # The fused form wants a sum. Twice the rows have the same norm, given four times epsilon.
+        # The fused operator normalizes a sum. `latent + latent` gives the same result as `latent`
+        # if epsilon is four times as large.
         rows, _, _, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
             latent,
             latent,
@@ -100,7 +101,7 @@ class Prolog(torch.nn.Module):
         cache: Latents,
         with_latent: bool,
     ) -> tuple[Queries, Rows]:
-        """Writes the cache. Returns absorbed queries and, if asked, the latent behind them."""
+        """Writes the cache. Returns the absorbed queries and, if asked, the query latent."""
         rows, row_scales = inputs
         cos, sin = (part.flatten(1) for part in cos_sin)
         query_norm, entry_norm = self._parts.q_a_layernorm, self._parts.kv_a_layernorm

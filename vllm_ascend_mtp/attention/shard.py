@@ -13,10 +13,10 @@ Integers = TypeVar("Integers", torch.Tensor, np.ndarray)
 
 @dataclass(frozen=True)
 class Shard:
-    """Runs of `interleave` positions are dealt to `size` ranks in turn.
+    """Runs of `interleave` positions are assigned to the `size` DCP ranks in turn.
 
-    A rank packs its share in order, so its `index`-th entry for a request lies in block
-    `index // block_size` of that request's table. One rank alone holds everything.
+    A rank stores its positions in order, so its `index`-th entry for a request is in block `index
+    // block_size` of that request's table. Without DCP, the one rank holds every position.
     """
 
     size: int = 1
@@ -27,7 +27,10 @@ class Shard:
         return positions // self.interleave % self.size == self.rank
 
     def count(self, lengths: Integers) -> Integers:
-        """How many of the first `lengths` positions are here: also an owned position's index."""
+        """How many of the first `lengths` positions this rank holds.
+
+        For a position that this rank owns, this is also its local index.
+        """
         if self.size == 1:
             return lengths
         cycle = self.size * self.interleave

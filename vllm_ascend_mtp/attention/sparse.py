@@ -68,7 +68,7 @@ class SparseAttention:
     def remember(
         self, hidden_states: torch.Tensor, cos_sin: list[torch.Tensor], plan: AttentionPlan
     ) -> None:
-        """Writes the indexer's keys, if the layer has one."""
+        """Writes the indexer's key cache, if the layer has an indexer."""
         if (projections := self._projections) is None:
             return
         angles = plan.once("key angles", lambda: Angles.of(cos_sin[0], cos_sin[1], heads=1))
@@ -82,14 +82,14 @@ class SparseAttention:
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> Queries:
-        """Puts the rows' selection in the plan. The keys need not wait for the projections.
+        """Stores the rows' selection in the plan. The keys are computed alongside the projections.
 
-        `project` gives the layer's queries, which are returned, and the latent behind them.
+        `project` gives the layer's queries, which are returned, and the query latent.
         """
         projections, metadata = self._projections, plan.sparse
         assert projections is not None
         assert metadata is not None
-        # Both streams read these, so they are made before the two part.
+        # Both streams read these, so they are computed before the streams fork.
         plan.places(self._indexer.cache.entries.shape[1])
         angles = plan.once("angles", lambda: projections.angles(*cos_sin))
 
@@ -105,7 +105,7 @@ class SparseAttention:
         queries, asked = projected
         best = self._select(IndexQueries(asked, weights), positions, metadata)
         if self.outlives_its_pass and metadata.owners is None:
-            # A later pass could see what this one's causal mode hides.
+            # Otherwise a later draft pass could see entries that causal mode hides from this one.
             ranks = torch.arange(self._top_k, device=best.device)
             best = best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)
         metadata.selection, metadata.to_copy = best, None
@@ -119,7 +119,7 @@ class SparseAttention:
         cos_sin: list[torch.Tensor],
         plan: AttentionPlan,
     ) -> None:
-        """For this rank's share. Every TP rank has all that the indexer reads, so nothing moves."""
+        """Selects for this rank's share of the tokens. Every TP rank already has the inputs."""
         projections, prefill = self._projections, plan.sparse_prefill
         assert projections is not None
         assert prefill is not None
@@ -151,7 +151,7 @@ class SparseAttention:
             "layout_kv": "PA_BSND",
             "attention_mode": _ABSORBED,
         }
-        if key_rope is None:  # It lies in the int8 rows.
+        if key_rope is None:  # The RoPE keys are packed into the int8 rows.
             out = torch_npu.npu_kv_quant_sparse_flash_attention(
                 torch.cat([query, rope], dim=-1), *given, _PER_TILE, _PER_TILE, **options
             )
@@ -185,11 +185,11 @@ class SparseAttention:
         return form(attend, queries, key_up, value_up)
 
     def reserve_workspace(self, queries: torch.Tensor) -> None:
-        """For vLLM's memory profile, which runs no attention.
+        """Allocates the peak memory for vLLM's memory profile, which runs no attention.
 
-        A pass holds absorbed queries, their results and two copies, and up to two selections
-        beside the indexer's queries and angles. DCP adds three copies of a run's entries, or the
-        gathered context beside two of a message.
+        A pass holds the absorbed queries, their results and two copies, up to two selections, and
+        the indexer's queries and angles. DCP adds either three copies of a run's entries, or the
+        gathered context and two copies of a message.
         """
         planner, (tokens, heads, _) = self._planner, queries.shape
         entry, dealt = sum(MLA_SIZES.values()), tokens + planner.most_repeated

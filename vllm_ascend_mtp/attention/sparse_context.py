@@ -1,4 +1,4 @@
-"""Under DCP, a whole copy of some requests' sharded cache, for the sparse operators to page."""
+"""Under DCP, gathers some requests' sharded blocks into one paged copy for the sparse operators."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vllm.distributed import get_dcp_group
 from vllm_ascend_mtp.attention.shard import Shard
 
 POSITIONS_AT_A_TIME = 1 << 17
-"""Bounds a message, and the memory that it takes beside the copy."""
+"""Bounds the size of one all-gather, and so the memory that it needs in addition to the copy."""
 
 
 def blocks_at_a_time(block_size: int, shard: Shard) -> int:
@@ -20,12 +20,13 @@ def blocks_at_a_time(block_size: int, shard: Shard) -> int:
 
 
 def gather(cache: Tensor, blocks: Tensor, shard: Shard) -> Tensor:
-    """All ranks' parts of these blocks, as the pages that `table_of_copy` names."""
+    """Gathers all ranks' parts of these blocks, as the pages that `table_of_copy` indexes."""
     whole, dcp = cache.new_empty(len(blocks) * shard.size, *cache.shape[1:]), get_dcp_group()
     step = blocks_at_a_time(cache.shape[1], shard)
     for some, part in zip(blocks.split(step), whole.split(step * shard.size), strict=True):
         own = cache.index_select(0, some)
-        if shard.interleave == cache.shape[1]:  # Each page is whole, wherever it lands.
+        # Each page comes from one rank, so none is reordered.
+        if shard.interleave == cache.shape[1]:
             torch.distributed.all_gather_into_tensor(part, own, dcp.device_group)
         else:
             in_order(dcp.all_gather(own, dim=0), shard, part)
@@ -56,7 +57,10 @@ def groups(table: np.ndarray, counts: np.ndarray, room: int) -> Iterator[tuple[s
 def table_of_copy(
     table: np.ndarray, blocks: np.ndarray, block_size: int, shard: Shard
 ) -> np.ndarray:
-    """Past a request's end it names any page of the copy."""
+    """The block table for the result of `gather`.
+
+    Entries past a request's end are any valid page.
+    """
     pages = np.arange(len(blocks) * shard.size)
     if shard.interleave == block_size:  # A message holds one rank's pages, then the next one's.
         size = blocks_at_a_time(block_size, shard) * shard.size

@@ -1,4 +1,4 @@
-"""Plans a sparse model's packed tokens: which a rank takes, and where it finds their context."""
+"""Plans a sparse model's packed tokens: which rank takes them, and where their context is read."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class SparsePlanner:
         self._has_pcp = parallel.prefill_context_parallel_size > 1
         self.shares = token_shares(config)
         self.most_repeated = (self.shares > 1) * 2 * self.shares * requests * (1 + self._has_pcp)
-        """The tokens that a deal can add, by giving some to several ranks."""
+        """The most tokens that a `Deal` can add by giving some tokens to several ranks."""
         self._block_size = block_size = config.cache_config.block_size
         self._block_positions = block_size * shard.size
         longest = cdiv(config.model_config.max_model_len, self._block_positions)
@@ -47,7 +47,7 @@ class SparsePlanner:
         self.most_sent = message * self._block_positions
 
     def plan(self, first: int, spans: Spans, device: torch.device) -> SparsePrefill:
-        """For spans whose tokens lie end to end from `first` on."""
+        """Plans spans whose tokens are contiguous, starting at token `first`."""
 
         def upload(values: np.ndarray, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return async_tensor_h2d(values, device=device, dtype=dtype)
@@ -81,7 +81,7 @@ class SparsePlanner:
         return prefill
 
     def warm_up(self, device: torch.device) -> None:
-        """Messages as large as any that a plan can call for."""
+        """Runs each collective with the largest message that a plan can need."""
         config, model = self._config, self._config.model_config
         heads, entry = (
             model.get_num_attention_heads(config.parallel_config),
@@ -101,9 +101,9 @@ class SparsePlanner:
             get_dcp_group().all_gather(zeros(max(copied, gathered)), dim=0)
 
     def _groups_to_gather(self, spans: Spans) -> list[tuple[slice, np.ndarray]]:
-        """There are none where copying out each token's selection moves fewer entries.
+        """Returns no groups if copying out each token's selected entries moves less data.
 
-        That needs the same queries on all of a DCP group's ranks, which PCP's do not have.
+        That alternative needs the same queries on all ranks of a DCP group, which rules out PCP.
         """
         if self._shard.size == 1:
             return []

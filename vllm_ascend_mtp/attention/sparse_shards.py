@@ -1,9 +1,9 @@
 """Sparse attention under DCP.
 
-From a paged cache the indexer returns no scores and the sparse operator no log-sum-exp, so neither
-result can be merged across shards. So each rank copies out its best candidates and scores them
-again, the ranks agree on the best of all, and dense attention over a copy of each rank's winners
-gives the partial results. Every shape is static, and no length reaches the host.
+With a paged cache, the indexer returns no scores and the sparse operator returns no log-sum-exp, so
+neither result can be merged across shards. Instead, each rank copies out its best candidates and
+scores them again, and the ranks agree on the global top k. Dense attention over each rank's part of
+that selection gives the partial results. All shapes are static, and the host reads no length.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from vllm_ascend_mtp.attention.plan import SparseMetadata
 
 # Each token copies out top-k entries: 2.4 MB at DeepSeek's sizes.
 TOKENS_AT_A_TIME = 128
-# A hidden entry must be finite. No request has this slot, and padding is written to slot 0.
+# Masked entries are read from here, as they must be finite. No request has this slot, and padding
+# is written to slot 0.
 _EMPTY_SLOT = 1
 
 
@@ -89,7 +90,7 @@ def _attend(
 def _select(
     indexer: Indexer, queries: IndexQueries, table: torch.Tensor, lengths: torch.Tensor
 ) -> torch.Tensor:
-    """Each token is a request of its own, since the causal mode is wrong on a shard."""
+    """Treats each token as a separate request, because causal mode is wrong on a shard."""
     ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=table.device)
     found = indexer.best(queries, table, ends, lengths.clamp(min=1))[:, 0]
     absent = (found < 0) | (found >= lengths[:, None])

@@ -1,4 +1,4 @@
-"""Trades a TP rank's heads of all packed tokens for all heads of a share of them, and back."""
+"""Redistributes packed tokens across TP ranks, from a split by heads to one by tokens and back."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Deal(NamedTuple):
 
 
 class TokenSplit(NamedTuple):
-    """A deal's `tokens` and `places`, on the device."""
+    """A `Deal`'s `tokens` and `places`, on the device."""
 
     dealt: Tensor
     places: Tensor
@@ -84,6 +84,9 @@ def all_to_all(outgoing: Tensor) -> Tensor:
 
 
 def _weights_move_less(share: int, key_up: Tensor, value_up: Tensor) -> bool:
-    """Heads are narrower outside the latent space, but to trade them there takes all weights."""
+    """Whether gathering the weights moves less data than exchanging heads in the latent space.
+
+    Heads are narrower outside the latent space, but exchanging them there needs all ranks' weights.
+    """
     (_, nope, latent), value = key_up.shape, value_up.shape[-1]
     return latent * (nope + value) < share * (2 * latent - nope - value)

@@ -1,8 +1,8 @@
-"""The one rule of decode attention.
+"""The visibility rule: which KV cache entries the queries of a row attend to.
 
-A query sees a cache entry when the position that the entry holds is not past the query's own.
-The device applies it, because only the device knows how many drafts were accepted. The host
-gives a bound on each request's length, and so never waits.
+A query sees an entry if the entry's position is not after its own. The device applies the rule,
+because only the device knows how many drafts were accepted. The host passes an upper bound on each
+length, and so never waits.
 """
 
 from __future__ import annotations
@@ -44,9 +44,9 @@ class Visibility:
         return self._mask.nbytes
 
     def lengths(self, starts: np.ndarray, width: int) -> list[int]:
-        """What the operator is told for requests with `width` queries from `starts` on.
+        """The key lengths for the operator, for requests with `width` queries from `starts` on.
 
-        `starts` may run ahead of the truth unless lengths are exact.
+        `starts` may be upper bounds, unless lengths are exact.
         """
         if self.exact:
             return self._exact_lengths(starts, width).tolist()
@@ -93,8 +93,8 @@ class Visibility:
 
 
 def _with_spare_block(table: torch.Tensor) -> torch.Tensor:
-    """Padding keeps the causal diagonal straight, so it may run past the last block.
+    """Adds a column, since the padding that aligns the causal diagonal may pass the last block.
 
-    CANN's pad takes several times as long as this.
+    It uses `cat` because CANN's pad takes several times as long.
     """
     return torch.cat([table, table.new_zeros(len(table), 1)], dim=1)

@@ -1,8 +1,9 @@
-"""The visibility rule for int8 attention, which takes a mask for its last few keys alone.
+"""The visibility rule for int8 attention, whose mask covers only the last few keys.
 
-That mask has as many keys as a request has queries. All heads read the same latents, so some are
-passed as further queries, which widens it for nothing. The host is ahead of the truth by at most
-the drafts of the one step in flight, and so can end each row's keys within the mask's reach.
+That mask covers as many keys as a request has queries. All heads read the same latents, so some
+heads are passed as extra queries, which widens the mask at no cost. The host overestimates a length
+by at most the drafts of the one step in flight, so every key that must be hidden lies under the
+mask.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Window(HostLengths):
         return cls(1 + config.num_speculative_tokens, heads, rows, limit, device)
 
     def place(self, starts: np.ndarray) -> None:
-        """For rows whose first positions are at most `starts`."""
+        """Sets the lengths for rows whose first positions are at most `starts`."""
         ends = (starts + self._width).clip(self._size, self._limit)
         self.values = ends.tolist()
         uploaded = async_tensor_h2d(ends, device=self._ends.device, dtype=torch.int32)

@@ -58,7 +58,7 @@ class BranchAdmission(Scheduler):
         return bool(scheduled.preempted_req_ids) or not in_flight
 
     def _waiting_rank(self, request: Request) -> tuple[int, ...]:
-        """A root here has loaded blocks, which it would hold for ever behind a stuck child."""
+        """Roots go first, as one here holds blocks and must not wait behind a stuck child."""
         branch = self._branches[request.request_id]
         return not branch.is_root, *branch.record.order, branch.number
 
@@ -104,14 +104,14 @@ class BranchAdmission(Scheduler):
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
-        """vLLM's last word on how many tokens a request gets, so rows are counted here."""
+        """This is vLLM's last adjustment of a request's token count, so rows are counted here."""
         left = request.num_tokens - num_computed_tokens
         is_new = request.status != RequestStatus.RUNNING
         if num_new_tokens and (is_new or left > 1):
             if _has_image_tokens(request, num_computed_tokens):
                 self._rows.give_up()
             prompt_tokens = min(num_new_tokens, left)
-            # More than a block is a prompt like any root's, for which an eager pass is faster.
+            # More than a block of tokens is treated as an ordinary prompt, which is faster eagerly.
             is_short = left <= self.block_size + self._read_ahead
             if not (is_short and self._branches[request.request_id].record.family.children):
                 self._rows.count(prompt_tokens, is_new)

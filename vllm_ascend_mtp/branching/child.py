@@ -40,6 +40,6 @@ def child_request(
         reasoning_ended=record.starts_after_reasoning or None,
         reasoning_parser_kwargs=structured and structured.reasoning_parser_kwargs,
     )
-    child.kv_transfer_params = None  # The hand-over is the root's alone.
+    child.kv_transfer_params = None  # Only the root is handed over.
     child.status = RequestStatus.WAITING  # It never waits for a grammar to compile.
     return child

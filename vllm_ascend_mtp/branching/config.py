@@ -17,7 +17,7 @@ _HELD_IMAGE_TOKENS = 131_072
 
 
 def forks(config: VllmConfig) -> bool:
-    """A prefill server never does. The decode server samples the first token again itself."""
+    """A prefill server never forks, because the decode server samples the first token again."""
     if config.model_config is None or markers_of(config.model_config) is None:
         return False
     return not (hands_over(config) and config.kv_transfer_config.is_kv_producer)

@@ -1,4 +1,4 @@
-"""Hides children from the KV connector. All that a child needs is already in its root's blocks."""
+"""Hides children from the KV connector, because their whole prefix is in their root's blocks."""
 
 import copy
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 
 
 class RootsOnly(SupportsHMA):
-    """Stands in the scheduler for its connector. Each of the plugin's connectors supports HMA."""
+    """Wraps the scheduler's connector. All of the plugin's connectors support HMA."""
 
     def __init__(self, connector: Any, is_child: Callable[[str], bool]) -> None:
         self._connector = connector

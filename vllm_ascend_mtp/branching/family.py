@@ -1,4 +1,4 @@
-"""Where a root forks, and how its branches' tokens merge. Nothing here knows of an engine."""
+"""Tracks where a root forks, and merges its branches' tokens into one response."""
 
 from collections import deque
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A request's grammar, applied to each branch's own text. The fork token is no part of a text."""
+"""Applies a request's grammar to each branch's text separately, leaving out the fork tokens."""
 
 from dataclasses import replace
 
@@ -78,7 +78,7 @@ def let_root_fork(root: Request, fork: int) -> None:
 def give_child_a_grammar(
     child: Request, root: Request, fork: int, manager: StructuredOutputManager
 ) -> None:
-    """In its first state. The root's is compiled already, so the child waits for nothing."""
+    """Gives the child a fresh matcher for the root's grammar, which is already compiled."""
     if (wanted := child.structured_output_request) is None:
         return
     roots = root.structured_output_request.grammar.inner

@@ -1,4 +1,4 @@
-"""Between the engine's outputs and a family's tokens."""
+"""Converts between vLLM's engine outputs and a family's tokens."""
 
 import numpy as np
 from vllm.v1.engine import EngineCoreOutput
@@ -22,10 +22,10 @@ def logprobs_of(tokens: list[Token]) -> LogprobsLists | None:
     if not tokens or tokens[0].scores is None:
         return None
     id_rows, score_rows, ranks = zip(*(token.scores for token in tokens), strict=True)
-    # A step's rows are as wide as its most demanding request asked.
+    # The rows' widths differ, since each step uses the most logprobs that any request asked for.
     width = min(map(len, id_rows))
     ids, logprobs = (np.stack([row[:width] for row in rows]) for rows in (id_rows, score_rows))
-    # A child token shown in a fork token's place trades scores with it.
+    # Where the response shows the child token in place of a fork token, the two swap logprobs.
     sampled, shown = ids[:, :1], np.array([[token.id] for token in tokens], ids.dtype)
     traded = np.where(ids == sampled, shown, np.where(ids == shown, sampled, ids))
     return LogprobsLists(traded, logprobs, np.array(ranks))

@@ -33,7 +33,7 @@ class RowBudget:
         return self._holds_a_child and self._left <= 0 and not self._is_eager
 
     def give_up(self) -> None:
-        """The step is eager anyway, so nothing is gained by making a child wait."""
+        """Marks the step as eager, after which children no longer have to wait for rows."""
         self._is_eager = True
 
     def count(self, tokens: int, is_new: bool) -> None:

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, with each request the root of a family."""
+"""vLLM's scheduler, extended so that each request is the root of a family of branches."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ class ForkScheduler(BranchAdmission):
         if branch.is_root:
             first = request.num_tokens - len(kept)
             fork_positions = [at for at, t in enumerate(kept, first) if t == self._markers.fork]
-            if self.has_mamba_layers:  # vLLM frees a state before any fork shows a need for it.
+            if self.has_mamba_layers:  # vLLM would free a state before a fork is known to need it.
                 branch.shared_tokens = self._shared_before(request.num_tokens - 1)
             elif fork_positions:
                 branch.shared_tokens = self._shared_before(fork_positions[-1])
@@ -265,4 +265,4 @@ class ForkScheduler(BranchAdmission):
 
 
 class AsyncForkScheduler(ForkScheduler, AsyncScheduler):
-    """For a command that names it in --scheduler-cls. No command needs to."""
+    """Exists for --scheduler-cls. The plugin selects the right scheduler without that flag."""

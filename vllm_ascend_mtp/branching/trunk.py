@@ -41,7 +41,7 @@ class Trunk:
         self._blocks: list[list[KVCacheBlock]] = [[] for _ in self._managers]
         self._has_states = any(isinstance(each, MambaManager) for each in self._managers)
         self._spare_states: list[int] = []
-        """The rising lengths at which it holds a recurrent state that no fork has needed yet."""
+        """The ascending lengths at which it holds a recurrent state that no fork needs yet."""
 
     def grow(self, branch: Request, length: int) -> None:
         """`branch` has computed the root's first `length` tokens. The last block may be partial."""
@@ -66,7 +66,7 @@ class Trunk:
         self.length = length
 
     def keep_state_for(self, most: int) -> None:
-        """A child will resume from at most this many tokens."""
+        """Keeps the recurrent state for a child that will resume from at most `most` tokens."""
         if self._spare_states and (length := self._resumable(most)) in self._spare_states:
             self._spare_states.remove(length)
 

@@ -21,7 +21,7 @@ class HostLengths:
 
 
 def paged_attention(lengths: HostLengths, **arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Fused attention in BSND. In a graph, the results last until the next such call."""
+    """Fused attention in BSND. In a graph, the next such call may overwrite the results."""
     if (graphs := _capturing.get()) is not None:
         return graphs.capture_attention(lengths, arguments)
     return torch_npu.npu_fused_infer_attention_score_v2(
@@ -49,7 +49,7 @@ class _AttentionTask:
 
 @dataclass
 class _Gate:
-    """Where a replay waits until the host has rebound the attention tasks that follow."""
+    """An event at which a replay waits until the host has updated the attention tasks after it."""
 
     event: torch_npu.npu.ExternalEvent
     tasks: list[_AttentionTask] = field(default_factory=list)
@@ -90,7 +90,7 @@ class AclGraphs:
         self._graphs[name] = graph, self._gates
 
     def replay(self, name: str) -> None:
-        """Every replay needs every gate opened, even when no length has changed."""
+        """Every gate's event must be recorded in every replay, even if no length has changed."""
         graph, gates = self._graphs[name]
         self.replays += 1
         if not gates:
@@ -102,7 +102,7 @@ class AclGraphs:
                 gate.event.record(current)
             graph.replay()
             return
-        # Start the graph, then rebind its tasks while the layers before them run.
+        # Start the graph, then update its tasks while the layers before them run.
         stream = self._update_stream
         stream.wait_stream(current)  # An update must not overtake the replay before this one.
         graph.replay()
@@ -119,7 +119,7 @@ class AclGraphs:
     def capture_attention(
         self, lengths: HostLengths, arguments: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        # A task that owned its tensors would keep every layer's out of the graph's pool.
+        # Strong references would keep the graph's pool from reusing any layer's queries.
         arguments = arguments | {
             name: torch_npu._C._weak_ref_tensor(arguments[name])
             for name in ("query", "query_rope", "dequant_scale_query")
@@ -135,7 +135,7 @@ class AclGraphs:
             "out", out_shape, torch.bfloat16 if query.dtype == torch.int8 else query.dtype
         )
         lse = self._share("lse", lse_shape, torch.float32)
-        # Asking allocates it. Only the head size and the dtype set its size.
+        # Asking for the workspace allocates it. Its size depends only on head size and dtype.
         if query.dtype not in self._workspaces:
             ask = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
             self._workspaces[query.dtype] = ask(**arguments, actual_seq_kvlen=lengths.values)
@@ -150,9 +150,10 @@ class AclGraphs:
         return out, lse
 
     def _gate(self, stream: torch_npu.npu.Stream) -> _Gate:
-        """Where rebinding is rare, each gate serves twice as many tasks as the one before.
+        """If updates are rare, each gate covers twice as many tasks as the one before.
 
-        That takes 6 records for 61 layers, and the first layers still run during the rebinding.
+        61 layers then need only 6 events, and the first layers still run while later ones are
+        updated.
         """
         gates = self._gates
         if self._gates_every_task or not gates or len(gates[-1].tasks) == 1 << (len(gates) - 1):

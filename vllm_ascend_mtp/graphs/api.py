@@ -31,7 +31,7 @@ def captured_graphs(llm: LLM) -> list[CapturedGraph]:
 
 @contextmanager
 def eager_decoding(llm: LLM) -> Iterator[None]:
-    """Decode steps run the programs that were captured, one operator at a time."""
+    """In this context, decode steps run eagerly instead of replaying their graphs."""
     llm.collective_rpc("bypass_graphs", args=(True,))
     try:
         yield

@@ -1,4 +1,4 @@
-"""What the decode step asks of a graph mode."""
+"""The interface that both graph modes implement."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

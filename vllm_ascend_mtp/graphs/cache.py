@@ -1,7 +1,7 @@
 """Where torchair's compiled graphs are kept between starts.
 
-torchair loads whatever it finds, with no guards. So a folder's name covers all that a graph was
-traced from, and its contents are checked before torchair sees them.
+torchair loads whatever it finds, without guards. A folder's name is therefore a hash of everything
+that its graph was traced from, and its contents are verified before torchair reads them.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class GraphCache:
 
     @contextmanager
     def folder(self, name: str) -> Iterator[Path]:
-        """Empty, or just as an earlier start left it after compiling this graph."""
+        """Yields a folder that is empty, or unchanged since this graph was compiled."""
         home = self._root / fingerprint(self._config)
         folder, seal = home / name, home / f"{name}.sha256"
         home.mkdir(exist_ok=True)
@@ -102,7 +102,10 @@ def fingerprint(config: VllmConfig) -> str:
 
 
 def round_for_cached_graphs(cache_bytes: int) -> int:
-    """Free memory varies a little between starts, and graphs are built for one size of KV cache."""
+    """Rounds the KV cache size down, because free memory varies a little between starts.
+
+    A cached graph is valid for only one size of KV cache.
+    """
     step = 1 << max(cache_bytes.bit_length() - _SIGNIFICANT_BITS, 0)
     return cache_bytes // step * step
 

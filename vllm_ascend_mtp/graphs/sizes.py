@@ -15,7 +15,7 @@ _FEWEST_PREFILL_ROWS = 16
 
 
 def default_sizes(max_requests: int) -> list[int]:
-    """1, 2, 4, 8, 12, 16, 24, 32, ...: few graphs, and past 8 under a third of padding."""
+    """1, 2, 4, 8, 12, 16, 24, 32, ... Above 8, less than a third of a step is padding."""
     sizes = {max_requests}
     power = 1
     while power < max_requests:
@@ -43,13 +43,14 @@ def graph_sizes(config: VllmConfig) -> list[int]:
     while (room := room // 2) >= _FEWEST_PREFILL_ROWS and len(sizes) > 2:
         sizes.add(requests + room)
     if width == 1 and splits_tokens_for_experts(config):
-        # vLLM's models tell scattered states from whole ones by their count of tokens.
+        # vLLM's models recognize sequence-parallel states by their smaller number of tokens, which
+        # fails for a single token.
         sizes = {max(size, 2) for size in sizes}
     return sorted(sizes)
 
 
 def graph_widths(config: VllmConfig) -> dict[int, list[int]]:
-    """For each size the tokens in a row, rising: what its batches draft by schedule, and 1 + K."""
+    """Each size's row widths, ascending: 1 + K, and those that a draft schedule gives it."""
     sizes, drafts = graph_sizes(config), config.num_speculative_tokens
     widths = {size: {1 + drafts} for size in sizes}
     if drafts and (schedule := config.speculative_config.num_speculative_tokens_per_batch_size):

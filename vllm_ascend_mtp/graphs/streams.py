@@ -14,10 +14,10 @@ Main = TypeVar("Main")
 
 
 def side_by_side(aside: Callable[[], Aside], main: Callable[[], Main]) -> tuple[Aside, Main]:
-    """In an ACL graph `aside` takes a second stream. Launched one by one, it would gain nothing.
+    """Runs `aside` on a second stream in an ACL graph. Run eagerly, that would gain nothing.
 
-    What `aside` reads lives until the streams have joined. The memory of its result is reused only
-    on its own stream, hence after the next fork.
+    The inputs of `aside` stay alive until the streams have joined. The memory of its result can be
+    reused only on the second stream, and so not before the next fork.
     """
     if torch.compiler.is_compiling() or not torch_npu.npu.is_current_stream_capturing():
         return aside(), main()
@@ -33,5 +33,8 @@ def side_by_side(aside: Callable[[], Aside], main: Callable[[], Main]) -> tuple[
 
 @cache
 def second_stream(first: torch_npu.npu.Stream) -> torch_npu.npu.Stream:
-    """One for each, or a fork from another stream could reuse a result that is not yet read."""
+    """One per main stream.
+
+    Otherwise a fork from another stream could overwrite an unread result.
+    """
     return torch_npu.npu.Stream()

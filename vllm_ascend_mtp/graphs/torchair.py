@@ -86,6 +86,6 @@ class _Traceable(torch.nn.Module):
         self.program()
 
     def method_named(self, name: str) -> MethodType:
-        """Dynamo and torchair keep graphs by code object, and take a second one for a recompile."""
+        """Each graph needs its own code object, or Dynamo and torchair would see a recompile."""
         code = _Traceable.forward.__code__.replace(co_name=name, co_qualname=name)
         return MethodType(FunctionType(code, globals()), self)

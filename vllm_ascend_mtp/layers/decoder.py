@@ -44,7 +44,7 @@ class AscendDecoderLayer(DeepseekV2DecoderLayer):
         return self.after_attention(self.attend(states, positions))[:2]
 
     def before_attention(self, states: States, tokens: int) -> States:
-        """The normed states of all tokens. A scattered residual stays so."""
+        """Returns the normalized states of all tokens. A scattered residual stays scattered."""
         if states.residual is None:
             return States(self.input_layernorm(states.hidden), states.hidden)
         # Scattered rows and their scales would take two gathers.
@@ -88,7 +88,7 @@ class AscendDecoderLayer(DeepseekV2DecoderLayer):
         return States(normed, residual, True)
 
     def _in_equal_shares(self, tokens: Tensor) -> Tensor:
-        """CANN's pad takes two kernels and six times as long, even when it adds nothing."""
+        """Pads with `cat`, because CANN's pad takes two kernels and six times as long."""
         missing = -len(tokens) % get_tp_group().world_size
         return torch.cat([tokens, self._zeros[:missing]]) if missing else tokens
 

@@ -31,7 +31,7 @@ class AscendRMSNorm(RMSNorm):
 
 
 class AscendOffsetNorm(GemmaRMSNorm):
-    """A checkpoint holds each gain less 1. The fused operators take it whole."""
+    """The checkpoint stores each weight minus 1, so 1 is added on load for the fused operators."""
 
     @override
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:

@@ -1,4 +1,4 @@
-"""From ids to vectors and back, in fewer kernels than vLLM's forms, which count on a compiler."""
+"""The embedding and the logits, in fewer kernels than vLLM's versions, which rely on a compiler."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class AscendEmbedding(VocabParallelEmbedding):
         return get_tp_group().all_reduce(self.own_vectors(input_))
 
     def own_vectors(self, ids: Tensor) -> Tensor:
-        """Zeros for the ids that another rank holds."""
+        """This rank's embeddings, with zeros for the ids that another rank holds."""
         places = ids - self.shard_indices.padded_org_vocab_start_index
         held = places.clamp(0, len(self.weight) - 1)
         return F.embedding(held, self.weight).masked_fill_((held != places)[..., None], 0)
@@ -57,6 +57,6 @@ def candidates(logits: Tensor, head: VocabParallelEmbedding) -> Tensor:
 
 
 def winners(by_shard: Tensor) -> Tensor:
-    """The best token of `[shards, rows, 2]` candidates. Of equals it is the first."""
+    """The best token among `[shards, rows, 2]` candidates. A tie goes to the first shard."""
     logits, tokens = by_shard.permute(2, 1, 0).contiguous().unbind()
     return tokens.gather(1, logits.argmax(dim=1, keepdim=True)).flatten().int()

@@ -20,16 +20,16 @@ from vllm_ascend_mtp.moe.routing import first_experts, sort_by_expert, sum_by_to
 
 T = TypeVar("T")
 Stages = Generator[None, None, T]
-"""Yields whenever rows have set out on HCCL's stream, so that other work can be queued beside them.
+"""A generator that yields after starting a transfer on HCCL's stream, so other work can overlap it.
 
-Every rank yields as often.
+Every rank yields the same number of times.
 """
 _Sorted = tuple[Tensor, Tensor, Tensor, Tensor]
 
 ROUND_TOKENS = 2304
-"""Of each rank in a round: 2,048 and a share of a step's rows. It bounds the workspace."""
+"""Each rank's tokens in a round: 2,048 plus a share of a step's rows. It bounds the workspace."""
 _ROUNDS_AT_ONCE = 3
-"""One on its way out, one at the experts and one on its way back."""
+"""One round is being sent, one is at the experts, and one is being returned."""
 
 
 def to_the_end(stages: Stages[T]) -> T:
@@ -46,19 +46,19 @@ class AllToAll:
     def __init__(self, group: GroupCoordinator, experts: int, top_k: int, most_tokens: int) -> None:
         self.group, self.top_k = group, top_k
         self.firsts = first_experts(experts, group.world_size)
-        # One token of every rank always fits, so cutting the rounds comes to an end.
+        # A round of one token per rank always fits, so `run` cannot split the rounds forever.
         room = round_up(int(ROOM_FOR_SKEW * min(most_tokens, ROUND_TOKENS)), group.world_size)
         self.most_rows = room * top_k
-        """That a rank sends or gets in a round."""
+        """The most rows that a rank sends or receives in a round."""
 
     def run(
         self, experts: Experts, most: int, tokens: Tensor, weights: Tensor, ids: Tensor
     ) -> Stages[Tensor]:
         """`most` is the largest of the ranks' numbers of tokens."""
         rounds = cdiv(most, ROUND_TOKENS)
-        # A lone round is sorted first, since that counts its rows too.
+        # A single round is sorted first, because sorting also counts its rows.
         ready = [self._sort(experts, tokens, ids)] if rounds == 1 else []
-        while True:  # All ranks read the same table, so they all cut their tokens as often.
+        while True:  # All ranks read the same counts, so they all choose the same number of rounds.
             counts = self.read_counts(ids, rounds, ready[0][2] if ready else None)
             received = np.add.reduceat(counts.sum(1), self.firsts[:-1], axis=1)
             busiest = int(max(received.max(), counts.sum(2).max()))
@@ -67,7 +67,7 @@ class AllToAll:
             rounds, ready = cdiv(rounds * busiest, self.most_rows), []
 
     def run_fullest(self, experts: Experts, like: Tensor, passes: int) -> None:
-        """The largest messages and workspace that any routing brings about, in `passes` at once."""
+        """Runs the largest messages and workspace of any routing, `passes` at a time."""
         ranks, rows = self.group.world_size, self.most_rows * _ROUNDS_AT_ONCE
         counts = np.zeros((_ROUNDS_AT_ONCE, ranks, self.firsts[-1]), np.int64)
         counts[..., self.firsts[:-1]] = self.most_rows // ranks
@@ -129,7 +129,7 @@ class AllToAll:
         else:
             rows = tokens.new_empty(tokens.shape, dtype=torch.int8 if int8 else None)
             scales = tokens.new_empty(0, dtype=torch.float32)
-        # Each parcel takes the place of the one before, whose memory is then free.
+        # `parcel` is rebound at each stage, so that the previous tensors are freed.
         parcel = [rows, scales] if int8 else [rows]
         del rows
         parcel = yield from self._swap(parcel, sent, received)
@@ -159,7 +159,7 @@ class AllToAll:
 
 
 def _run_arrivals(experts: Experts, parcel: list[Tensor], counts: np.ndarray) -> Tensor:
-    """Rows arrive by rank and then by expert, and go back so. It empties `parcel`."""
+    """Rows arrive ordered by rank and then by expert, and return in that order. Clears `parcel`."""
     ranks, local = counts.shape
     owners = np.tile(np.arange(local, dtype=np.int32), ranks).repeat(counts.ravel())
     ids = async_tensor_h2d(owners[:, None], device=parcel[0].device)

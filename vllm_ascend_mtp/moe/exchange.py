@@ -29,7 +29,7 @@ DEFAULT_BUFFER_MB = 200
 ROOM_FOR_SKEW = 1.5
 """A rank's workspace holds this many times an even load. A larger load goes in parts."""
 _ALL_TO_ALL_START = 12e6
-"""What counting and the host's wait cost, in the gathered values that take as long."""
+"""The cost of counting and of the host wait, as the number of values gathered in the same time."""
 
 
 def is_a3(chip: str) -> bool:
@@ -69,7 +69,7 @@ class Dispatch:
 
     @property
     def algorithm(self) -> str:
-        """On A2 it is always named, or the environment would choose one that we did not size."""
+        """On A2 it is always explicit, or HCCL could pick one that the buffer was not sized for."""
         if is_a3(self.chip):
             return ""
         links = os.environ.get("HCCL_INTRA_PCIE_ENABLE"), os.environ.get("HCCL_INTRA_ROCE_ENABLE")
@@ -90,7 +90,7 @@ class Dispatch:
         return cdiv(size, MEGABYTE)
 
     def operator_limit(self) -> tuple[int, str]:
-        """The most tokens a rank, whatever the buffer, and the reason."""
+        """The most tokens per rank that the operator takes with any buffer, and the reason."""
         if is_a3(self.chip):
             tokens, ranks, widths = 512, self.ranks <= 768, range(1024, 8193)
         elif self.algorithm == "hierarchy":
@@ -106,7 +106,7 @@ class Dispatch:
         return tokens, f"this chip dispatches at most {tokens}"
 
     def limit(self) -> tuple[int, str]:
-        """The most tokens a rank in the buffer that there is, and the reason."""
+        """The most tokens per rank that fit the configured HCCL buffer, and the reason."""
         most, reason = self.operator_limit()
         given = int(os.environ.get("HCCL_BUFFSIZE", DEFAULT_BUFFER_MB))
         fitting = sum(self.buffer_mb(tokens) <= given for tokens in range(1, most + 1))
@@ -116,10 +116,10 @@ class Dispatch:
         return fitting, reason
 
     def most_gathered(self) -> float:
-        """The most tokens a rank for which, by the clock, gathering is as fast as an all-to-all.
+        """The most tokens per rank for which the clock finds gathering as fast as an all-to-all.
 
-        A gathered token goes to every rank, and otherwise to its experts' ranks alone. But each of
-        those rows travels more slowly, most of all between A2's nodes, and is sorted twice.
+        Gathering sends a token to every rank, and an all-to-all only to its experts' ranks. But an
+        all-to-all is slower per row, especially between A2 nodes, and sorts each row twice.
         """
         spared = self.ranks - self.top_k * (1.6 if is_a3(self.chip) else 4.3)
         return _ALL_TO_ALL_START / (spared * self.hidden) if spared > 0 else math.inf

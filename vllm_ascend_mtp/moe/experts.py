@@ -14,7 +14,7 @@ from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.quantization.formats import lay_out, scale_bits
 
 COUNTS = 1
-"""The operators' code for "tokens per expert", as against a running sum."""
+"""The operators' code for a list of token counts per expert, as opposed to a cumulative sum."""
 _INT4_INPUTS = 64
 
 
@@ -25,7 +25,7 @@ def can_fuse_swiglu(width: int) -> bool:
 def swiglu_to_int8(
     products: Tensor, weight_scales: Tensor, row_scales: Tensor, counts: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """From one int8 product's int32 result to the next one's input, in one operator."""
+    """Dequantizes an int32 matmul result, applies SwiGLU and quantizes again, in one operator."""
     return torch_npu.npu_dequant_swiglu_quant(
         products,
         weight_scale=weight_scales,
@@ -44,7 +44,7 @@ def _swiglu(products: Tensor) -> Tensor:
 
 
 class FloatMatrices(torch.nn.Module):
-    """One for each expert. The constructor rearranges the weights it is given, in place."""
+    """One weight matrix for each expert. The constructor changes the weight's layout in place."""
 
     takes_int8 = False
     scale: Parameter
@@ -89,8 +89,8 @@ class Int8Matrices(FloatMatrices):
 class Int4Matrices(FloatMatrices):
     """Each byte of `weight` holds two output channels, the even one in its low half.
 
-    The operator wants a multiple of 64 inputs. It multiplies by `x - 8`, and `bias` puts the rest
-    back.
+    The operator needs a multiple of 64 input channels. It multiplies the weight by `x - 8`, and
+    `bias` corrects for that offset.
     """
 
     takes_int8 = True
@@ -146,10 +146,10 @@ class Experts(torch.nn.Module):
     def forward(
         self, rows: Tensor, row_scales: Tensor, counts: Tensor, full: bool = False
     ) -> Tensor:
-        """The rows are int8, and their scales mean something, if `up` takes int8.
+        """If `up` takes int8, the rows are int8 with `row_scales`. Otherwise the scales are unused.
 
-        The fused SwiGLU skips the rows past the counts, but it reads int32. Where a prefill has
-        made the rows `full`, separate operators move fewer bytes.
+        The fused SwiGLU skips the rows past the counts, but it reads int32. If all rows are in use
+        (`full`), as in a prefill, separate operators move fewer bytes.
         """
         if self.fused and not full:
             products = self.up.multiply(rows, counts, output_dtype=torch.int32)

@@ -18,15 +18,18 @@ from vllm_ascend_mtp.moe.experts import Experts
 from vllm_ascend_mtp.moe.routing import first_experts, sort_by_expert, sum_by_token
 
 MOST_GATHERED_TOKENS = 16384
-"""From all ranks at a time. It bounds the workspace, and still gives an expert hundreds of rows."""
+"""Over all ranks in one run.
+
+It bounds the workspace, and still gives an expert hundreds of rows.
+"""
 SMALL_MESSAGE = 1 << 23
-"""In values of gathered tokens. Up to here, one collective is faster than several smaller ones."""
+"""In gathered elements. Up to this size, one collective is faster than several smaller ones."""
 SMALL_WORKSPACE = 1 << 28
-"""In values of sorted rows. Up to here, the host does not wait for their count."""
+"""In elements of sorted rows. Up to this size, the host does not wait to count the rows."""
 
 
 class Gather:
-    """Every rank of `groups` brings as many tokens. With no group, this rank has them all."""
+    """All ranks of `groups` bring equally many tokens. With no group, this rank has them all."""
 
     def __init__(
         self, groups: list[GroupCoordinator], moe: FusedMoEConfig, config: VllmConfig
@@ -34,30 +37,33 @@ class Gather:
         self.groups, self.experts = groups, moe.num_experts
         self.ranks = math.prod(group.world_size for group in groups)
         self.place = 0
-        """Of this rank's tokens among the gathered ones."""
+        """The position of this rank's tokens among the gathered ones."""
         for group in reversed(groups):
             self.place = self.place * group.world_size + group.rank_in_group
         self.local = first_experts(moe.num_experts, moe.ep_size)[moe.ep_rank : moe.ep_rank + 2]
         self.run_tokens = max(_gathered_at_once(config) // self.ranks, 1)
-        """Of each rank at a time."""
+        """The most tokens that each rank contributes to one run."""
         self.is_lean = bool(groups) and Form.LEAN_GATHER not in withdrawn
-        """Whether it may quantize tokens before they travel, and count rows."""
+        """Whether it may quantize tokens before gathering them, and count the rows."""
         self.most_unrouted = min(SMALL_MESSAGE // (moe.hidden_dim * self.ranks), self.run_tokens)
         choices = self.ranks * moe.experts_per_token
         self.most_uncounted = SMALL_WORKSPACE // (moe.hidden_dim * choices)
-        """Tokens a rank, for whose every choice there is room."""
+        """Up to this many tokens per rank, every expert choice gets a row without counting."""
         even = self.run_tokens * choices / moe.ep_size
         self.most_rows = max(int(ROOM_FOR_SKEW * even), (self.most_uncounted + 1) * choices)
 
     def run(self, run_experts: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Every rank routes all tokens."""
+        """Gathers first, so that every rank routes all tokens."""
         return self._scattered(run_experts(*map(self._gathered, inputs)))
 
     def run_routed(
         self, experts: Experts, *routed: Tensor, counted: bool = False, fullest: bool = False
     ) -> Tensor:
-        """On this rank's weights, ids and tokens."""
-        # Not evenly: the longest step, which the memory profile runs, must have the longest run.
+        """Gathers tokens that are already routed.
+
+        `routed` is this rank's weights, ids and tokens.
+        """
+        # The runs are not evened out, so that no step has a longer run than the memory profile's.
         runs = zip(*(part.split(self.run_tokens) for part in routed), strict=True)
         results = [self._run_once(experts, parts, counted, fullest) for parts in runs]
         return torch.cat(results) if len(results) > 1 else results[0]
@@ -65,9 +71,9 @@ class Gather:
     def _run_once(
         self, experts: Experts, own: tuple[Tensor, ...], counted: bool, fullest: bool
     ) -> Tensor:
-        """If `counted`, the host learns while the tokens travel how many rows need room here.
+        """If `counted`, the host reads the number of local rows while the tokens are gathered.
 
-        `fullest` then takes the most memory that any routing can.
+        `fullest` then allocates the most memory that any routing can need.
         """
         weights, ids, tokens = own
         ids = self._gathered(ids)
@@ -80,7 +86,7 @@ class Gather:
             return self._scattered(self.run_local(experts, *routed))
         if (rows := count()) <= self.most_rows and not fullest:
             return self._scattered(self.run_local(experts, *routed, rows=max(rows, 1)))
-        # So many tokens at a time fit, whatever they choose.
+        # The load is too skewed for one pass. Parts of `step` tokens fit under any routing.
         out, step = tokens.new_empty(len(ids), tokens.shape[1]), self.most_rows // ids.shape[1]
         for part, *inputs in zip(*(each.split(step) for each in (out, *routed)), strict=True):
             part.copy_(self.run_local(experts, *inputs))
@@ -100,7 +106,7 @@ class Gather:
         return sum_by_token(by_expert, row_of_choice, weights)
 
     def start_count(self, ids: Tensor) -> Callable[[], int]:
-        """Returns the call that waits for the number of choices of this rank's experts."""
+        """Starts counting this rank's rows, and returns a call that waits for the count."""
         first, end = self.local
         total = ((ids >= first) & (ids < end)).sum(dtype=torch.int32)
         on_host = total.to("cpu", non_blocking=True)
@@ -124,7 +130,7 @@ class Gather:
 
 
 def _gathered_at_once(config: VllmConfig) -> int:
-    """Steps that take several runs anyway take short ones, which leaves the cache more memory."""
+    """If a step needs several runs anyway, shorter ones leave more memory for the KV cache."""
     ranks, tokens = (
         config.parallel_config.data_parallel_size,
         config.scheduler_config.max_num_batched_tokens,

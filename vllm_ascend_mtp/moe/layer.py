@@ -36,7 +36,7 @@ logger = init_logger("vllm.ascend_mtp")
 
 
 class AscendMoERunner(MoERunner):
-    """vLLM still sums over the TP ranks, and adds a shared expert that combine has not."""
+    """vLLM still reduces over the TP ranks, and adds the shared expert unless combine did."""
 
     routed_scaling_factor: float
 
@@ -48,9 +48,8 @@ class AscendMoERunner(MoERunner):
             refuse_model("experts other than plain SwiGLU")
         if experts.apply_router_weight_on_input or self._fse_fuse_gate:
             refuse_model("routing weights that do not apply to the experts' outputs")
-        if (
-            experts.params_dtype != torch.float16
-        ):  # There vLLM's own scaling guards against overflow.
+        # In fp16, vLLM's own scaling guards against overflow.
+        if experts.params_dtype != torch.float16:
             experts.routed_scaling_factor *= self.routed_scaling_factor
             self.routed_scaling_factor = 1.0
         self._settings = Settings.of(get_current_vllm_config())
@@ -75,7 +74,7 @@ class AscendMoERunner(MoERunner):
 
     @property
     def fewest_sent_tokens(self) -> float:
-        """Of a DP rank, in a pass that takes the all-to-all."""
+        """The fewest tokens on a DP rank with which a pass uses the all-to-all."""
         return self._most_gathered * self.moe_config.sp_size + 1
 
     def in_stages(self, tokens: torch.Tensor) -> Stages[torch.Tensor]:
@@ -87,15 +86,16 @@ class AscendMoERunner(MoERunner):
         return routed if shared is None else shared + routed
 
     def warm_up(self, max_tokens: int) -> None:
-        """Send each exchange's largest message, which no other warm-up need hit."""
+        """Sends each exchange's largest message, which the other warm-up steps may not reach."""
         if count := min(max_tokens, self._most_dispatched):
             self._dispatch_and_combine(*self._blank_inputs(count))
         self._run_worst_cases(cdiv(max_tokens, self.moe_config.sp_size))
 
     def _choose_exchanges(self, config: VllmConfig) -> None:
-        """By the most tokens that any rank has, so all choose alike.
+        """Sets thresholds on the largest token count of any rank, so that all ranks choose alike.
 
-        Counting makes the host wait, so it is only for passes that are too large for any graph.
+        Counting makes the host wait, so it is used only for passes that are too large for any
+        graph.
         """
         moe, wish = self.moe_config, self._settings.prefill_exchange
         gather = self._gather = Gather(self._groups_with_other_tokens(), moe, config)
@@ -108,14 +108,14 @@ class AscendMoERunner(MoERunner):
         dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
         # Ranks that shared a token would each get its whole result, which vLLM would then add up.
         if dispatch and gather.ranks == dispatch.ranks:
-            # A stage's passes are long, so the dispatch buffer's memory is worth more as cache.
+            # A pipeline stage runs long passes, so the dispatch buffer is better used as KV cache.
             is_stage = config.parallel_config.pipeline_parallel_size > 1
             if Form.DISPATCH not in withdrawn and not is_stage:
                 self._prepare_dispatch(dispatch)
             by_wish = {"auto": dispatch.most_gathered(), "gather": math.inf, "all_to_all": 0}
             most = max(in_graphs, self._most_dispatched, by_wish[wish])
             if most < longest and Form.ALL_TO_ALL not in withdrawn:
-                # The same ranks as EP's, without the buffers of one more communicator.
+                # This group has the same ranks as EP's, and saves another communicator's buffers.
                 group = gather.groups[0] if len(gather.groups) == 1 else get_ep_group()
                 self._all_to_all = AllToAll(group, dispatch.experts, dispatch.top_k, longest)
                 self._most_gathered = longest = int(most)
@@ -158,7 +158,7 @@ class AscendMoERunner(MoERunner):
     def _run(
         self, tokens: torch.Tensor, router_logits: torch.Tensor, shared_input: torch.Tensor, *_: Any
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        # Where the gate is ours, only the tokens are padded and travel, and it runs after.
+        # If this layer owns the gate, only the tokens are padded and sent, and the gate runs later.
         inputs = (tokens, router_logits) if self.gate is None else (tokens,)
         if self._most_tokens(tokens) > self._most_gathered:
             results = to_the_end(self._send_to_experts(shared_input, *inputs))
@@ -199,7 +199,7 @@ class AscendMoERunner(MoERunner):
         self._show_the_memory_profile(most)
         stages = self._all_to_all.run(self._experts, most, inputs[0], *self._route(*inputs))
         next(stages)
-        # It runs while the first rows are under way.
+        # The shared expert runs while the first rows are in transit.
         shared = None if self._shared_experts is None else self._run_shared(shared_input)
         yield
         return shared, (yield from stages)
@@ -223,14 +223,14 @@ class AscendMoERunner(MoERunner):
         return gather.run_routed(self._experts, *routed, counted=counted, fullest=fullest)
 
     def _show_the_memory_profile(self, count: int) -> None:
-        """Its own tokens all choose the same experts, so most ranks would see no workspace."""
+        """The profile's tokens all choose the same experts, so it would miss most ranks' peak."""
         if get_forward_context().attn_metadata is None:
             self._run_worst_cases(count)
 
     def _run_worst_cases(self, count: int) -> None:
-        """Of the exchanges that passes of up to `count` tokens a rank may take outside graphs."""
+        """Runs each exchange that an eager pass of up to `count` tokens per rank may use."""
         if count > self._most_gathered:
-            # As large as what a round finds there: the shared expert's and earlier rounds' results.
+            # This stands in for the results of the shared expert and of earlier rounds.
             results = self._blank_inputs(2 * count)[0]
             passes = 2 if self._settings.micro_batch_prefill_tokens else 1
             self._all_to_all.run_fullest(self._experts, results, passes)
@@ -270,7 +270,7 @@ class AscendMoERunner(MoERunner):
     def _dispatch(self, tokens: torch.Tensor, *logits: torch.Tensor) -> Callable[..., torch.Tensor]:
         """Runs the experts where they are. Returns the call that brings their results back."""
         weights, ids = self._route(tokens, *logits)
-        # A2 weighs the experts' outputs by what dispatch carried along; A3 has no use for that.
+        # A2's combine takes the routing weights from dispatch. A3's does not need them.
         on_a2 = bool(self._algorithm)
         rows, row_scales, assist, counts, sent, _, scales = (
             torch_npu.npu_moe_distribute_dispatch_v2(

@@ -1,4 +1,4 @@
-"""Which experts each token goes to, and how its rows get there and back on one rank."""
+"""Routes tokens to experts, and sorts the rows by expert and back on one rank."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _NORM_TYPES = {"softmax": 0, "sigmoid": 1}
 _BY_TOKEN_WITH_GAPS = 3
-"""Mode 2 has the same order, but adds stale memory for the row -1 of another rank's expert."""
+"""Mode 2 has the same order, but adds stale memory where a row is -1 (another rank's expert)."""
 _WIDEST_ROW = 9728
 
 
@@ -89,7 +89,10 @@ def sum_by_token(
 
 
 def first_experts(experts: int, ranks: int) -> list[int]:
-    """Each rank's first, and then the end. Lower ranks take one more where some are left over."""
+    """Each rank's first expert, followed by the total.
+
+    Lower ranks take one each of any remainder.
+    """
     even, extra = divmod(experts, ranks)
     return [rank * even + min(rank, extra) for rank in range(ranks + 1)]
 

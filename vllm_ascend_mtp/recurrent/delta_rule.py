@@ -12,8 +12,8 @@ from torch import Tensor
 from vllm_ascend_mtp.recurrent.plan import Sequences
 from vllm_ascend_mtp.recurrent.store import Store
 
-# The chunked kernel subtracts running sums of gates, which huge ones would make inexact. A state
-# that decays by this much is gone anyway.
+# The chunked kernel subtracts cumulative sums of gates, and very large gates would cost precision.
+# A state that decays by this much is effectively zero anyway.
 _STRONGEST_DECAY = -30.0
 
 

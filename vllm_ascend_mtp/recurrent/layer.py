@@ -42,7 +42,7 @@ class AscendDeltaRule(QwenGatedDeltaNetAttention):
         self._shapes = StateShapes.of(self.vllm_config)
         # An RMS norm with this gain gives unit length.
         self._unit_gain = torch.full([self.head_k_dim], self.head_k_dim**-0.5)
-        self.conv1d.quant_method = None  # Its weight is no matrix to prepare for a matmul.
+        self.conv1d.quant_method = None  # Its weight must not be laid out for a matmul.
 
     @override
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
@@ -61,7 +61,7 @@ class AscendDeltaRule(QwenGatedDeltaNetAttention):
 
     @override
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
-        """Each pass's plan brings the states along."""
+        """Nothing is bound, because each pass's plan carries the states."""
 
     @override
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class AscendDeltaRule(QwenGatedDeltaNetAttention):
         return form(Inputs(query, key, value, beta, g), plan.states, part, layer)
 
     def _reserve_workspace(self, mixed: Tensor) -> None:
-        """Let vLLM's memory profile, which has no states, see the most that this layer holds."""
+        """Allocates this layer's peak memory for vLLM's memory profile, which has no states."""
         (heads, *_), (window, _) = self._shapes
         sequences = min(len(mixed), self.vllm_config.scheduler_config.max_num_seqs)
         states = _STATE_COPIES * sequences * math.prod(self._shapes.matrices) * mixed.element_size()

@@ -1,9 +1,9 @@
-"""Where the states lie in the cache's memory, and how vLLM is told.
+"""The layout of the recurrent states in the KV cache's memory, and its description for vLLM.
 
 vLLM's hybrid manager gives a block either to attention or to a group of recurrent layers. Its own
-pages put a state beside its convolution's window, but the recurrent operator needs an array of
-nothing but states. So here the keys and values of all attention layers are at the same time such
-an array, and the windows follow in a second one. A slot is an index into both.
+pages put a state next to its convolution window, but the recurrent operator needs an array of
+states alone. Here the memory of all attention layers' keys and values doubles as that array, and
+the windows follow in a second array. A slot is an index into both.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from vllm_ascend_mtp.config.recurrent import StateShapes
 from vllm_ascend_mtp.graphs.sizes import largest_graph_tokens
 
 SCRATCH, ZEROS = 0, 1
-"""The slots before the blocks: padding reads and writes one, and a prompt starts from the other."""
+"""Two reserved slots. Padding reads and writes `SCRATCH`, and a new prompt starts from `ZEROS`."""
 _RESERVED = 2
 _ITEM = torch.bfloat16.itemsize
 
@@ -78,7 +78,7 @@ class HybridCacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
-        """Attention's, and then as few groups of recurrent layers as fit into blocks."""
+        """The attention group, then the fewest groups of recurrent layers that fit a block."""
         recurrent = [name for name, c in layer_configs.items() if isinstance(c.spec, StateSpec)]
         attention = KVCacheGroup.from_layers(
             {name: each for name, each in layer_configs.items() if name not in recurrent}

@@ -1,4 +1,4 @@
-"""What one pass of the target tells its recurrent layers."""
+"""The metadata for the recurrent layers in one pass of the target."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ class Sequences:
     sources: Tensor
     """The slot that each sequence starts from."""
     targets: Tensor
-    """For a prompt the slot of its last state, and for rows a slot for every token's."""
+    """The slots to write: one for each prompt's final state, or one for each token of a row."""
     window_places: Tensor
-    """The targets, as the store of windows takes them."""
+    """`targets`, converted by `Store.places` for the store of windows."""
     taps: Tensor
     kept: Tensor
-    """These two are from `convolution_inputs`."""
+    """`taps` and `kept` come from `convolution_inputs`."""
 
 
 @dataclass
@@ -33,7 +33,7 @@ class RecurrentPlan:
     states: Store
     windows: Store
     layers: dict[str, int]
-    """By name, each layer's place among the slots."""
+    """Maps a layer's name to its index in the first dimension of the slots."""
     rows: Sequences | None = None
     prompts: Sequences | None = None
 

@@ -1,8 +1,8 @@
-"""The random draw: a race among groups of tokens, and then one within the group that won.
+"""Random sampling in two stages: first a group of tokens, and then a token within that group.
 
-A runner's time is an exponential number over its chance, so it wins with just that chance. This
-is vLLM's Gumbel noise, and as steady under rounding, with hundreds of numbers a row in place of
-one for each token.
+Each stage is an exponential race. A candidate's time is an exponential random number divided by its
+probability, and the shortest time wins. This is equivalent to vLLM's Gumbel noise, and as stable
+under rounding, but needs only hundreds of random numbers per row instead of one per token.
 """
 
 import torch
@@ -15,7 +15,7 @@ from vllm_ascend_mtp.sampling.noise import Noise
 
 class Draw:
     def __init__(self, vocab_size: int, device: torch.device, in_place: bool = False) -> None:
-        """With `in_place` a call leaves the logits tempered and filtered, and else untouched."""
+        """With `in_place`, a call leaves the temperature and the filters applied to the logits."""
         self._groups = -(-vocab_size // GROUP)
         self._in_place = in_place
         self.noise = Noise(self._groups + GROUP, device)
@@ -28,9 +28,9 @@ class Draw:
         positions: Tensor,
         filters: Filters | None = None,
     ) -> Tensor:
-        """One token for each row of float32 logits. Capturable.
+        """Samples one token for each row of float32 logits. Capturable.
 
-        It is the best token at temperature 0, and where a logit of NaN or +inf leaves no chances.
+        It returns the argmax at temperature 0, and where a NaN or +inf logit makes the softmax NaN.
         """
         best, is_greedy = logits.argmax(-1), temperature == 0
         divisor = temperature.masked_fill(is_greedy, 1.0)[:, None]
@@ -39,7 +39,7 @@ class Draw:
         cut = None if filters is None else Cut.of(chances, filters, logits.shape[1])
         masses = chances.sum(-1) if cut is None else cut.masses
 
-        # Never 0, by which a token without a chance would be NaN.
+        # The logarithm must not be 0, or a token with probability 0 would give NaN.
         logs = self.noise.uniform(seeds, positions).log().clamp(max=-(2.0**-25))
         group = _race(masses, logs[:, : self._groups]).clamp(0, self._groups - 1)[:, None]
         runners = pick_group(chances, group)

@@ -1,4 +1,4 @@
-"""Min-p, top-k and top-p, in that order, as one cut through each row's chances."""
+"""Min-p, top-k and top-p, in that order, as a single threshold on each row's probabilities."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ SORT_LOGITS = 1 << 26
 
 
 class Filters(NamedTuple):
-    """Each is `[rows, 1]`. 0, the vocabulary's size and 1 leave a row as it is."""
+    """Each is `[rows, 1]`.
+
+    A min-p of 0, a top-k of the vocabulary size and a top-p of 1 are off.
+    """
 
     min_p: Tensor
     top_k: Tensor
@@ -23,18 +26,18 @@ class Filters(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Tokens above `level` stay. Of those on it, top-p may keep only some: the lowest ids."""
+    """Tokens with a probability above `level` stay. Of ties, top-p may keep only the lowest ids."""
 
     level: Tensor
     """`[rows, 1]`"""
     places: Tensor
-    """`[rows, groups]`: how many more tokens on the level may stay, from this group on."""
+    """`[rows, groups]`: how many more tokens tied at `level` may stay, from this group on."""
     masses: Tensor
-    """`[rows, groups]`: the chances that stay."""
+    """`[rows, groups]`: the total probability that stays in each group."""
 
     @classmethod
     def of(cls, chances: Tensor, filters: Filters, vocab_size: int) -> Cut:
-        """For chances in groups. Capturable."""
+        """`chances` are `[rows, groups, GROUP]` probabilities. Capturable."""
         step = max(SORT_LOGITS // vocab_size, 1)
         if len(chances) <= step:
             level, wanted = _find_level(chances, filters, vocab_size)
@@ -49,22 +52,22 @@ class Cut(NamedTuple):
         return cls(level, places, above + level * torch.minimum(places.clamp(min=0), tied))
 
     def drops_in(self, group: Tensor, chances: Tensor) -> Tensor:
-        """For the `[rows, GROUP]` chances of one group a row."""
+        """Which tokens are dropped, given the `[rows, GROUP]` probabilities of each row's group."""
         return _drops(chances, self.level, self.places.gather(1, group))
 
     def mask_(self, logits: Tensor, chances: Tensor, top_k: Tensor) -> None:
-        """The whole rows, which only processed logprobs need."""
+        """Masks the dropped logits over the whole vocabulary. Only processed logprobs need this."""
         vocab_size = logits.shape[1]
         dropped = _drops(chances, self.level[:, None], self.places[:, :, None])
-        # Chances that underflow are all equal, and top-k must still tell their tokens apart.
+        # Probabilities that underflow are all equal, so top-k has to compare the logits.
         kth = _kth(logits.sort(descending=True).values, top_k)
         logits.masked_fill_(dropped.flatten(1)[:, :vocab_size] | (logits < kth), -math.inf)
 
 
 def _find_level(chances: Tensor, filters: Filters, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The least chance that stays, and the mass that top-p wants: infinite if it is off.
+    """The smallest probability that stays, and the mass that top-p needs (infinite if it is off).
 
-    It sorts, since the vendor's operator takes no k above 1024 and is slower without one.
+    It sorts, because the vendor's operator takes no k above 1024 and is slower without a k.
     """
     descending = chances.flatten(1).sort(descending=True).values
     kth = _kth(descending, filters.top_k) * (filters.top_k < vocab_size)

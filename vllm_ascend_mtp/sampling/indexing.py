@@ -1,7 +1,7 @@
-"""What a Triton kernel does with program ids and masks, said with whole tensors.
+"""Tensor equivalents of the masked loads and stores in vLLM's Triton kernels.
 
-A masked lane still indexes here, so every helper keeps such lanes in range and harmless.
-Each uses only forms that CANN keeps off the AI CPU; docs/simulator.md lists those to avoid.
+A masked lane is still used as an index here, so each helper keeps it in range and without effect.
+They use only operations that CANN keeps off the AI CPU. docs/simulator.md lists those to avoid.
 """
 
 import torch

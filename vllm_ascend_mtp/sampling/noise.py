@@ -1,4 +1,4 @@
-"""Random numbers that depend on a request's seed and a position alone."""
+"""Random numbers that depend only on a request's seed and a position."""
 
 import hashlib
 
@@ -8,14 +8,15 @@ from torch import Tensor
 
 # Each operand of a remainder stays below 2**24, up to which CANN promises the result.
 _LANES, _LANE, _KEYS, _STEPS = 8, 1 << 12, 1 << 8, 1 << 24
-# Its remainders weigh the bytes. With it, no two seeds share the first round's lanes.
+# The byte weights are remainders of this number, chosen so that no two seeds give the same lanes in
+# the first round.
 _WEIGHT_SOURCE = 16_777_192
 
 
 class Noise:
-    """Tabulation hashing: a seed and a position pick eight rows of a table, which are added.
+    """Tabulation hashing: a seed and a position select eight rows of a table, which are summed.
 
-    So a row of hundreds of numbers takes no more kernels than one number does.
+    Hundreds of random numbers therefore take no more kernels than a single one.
     """
 
     def __init__(self, columns: int, device: torch.device) -> None:
@@ -31,7 +32,7 @@ class Noise:
 
     def uniform(self, seeds: Tensor, positions: Tensor) -> Tensor:
         """`[rows, columns]` float32 in (0, 1], from int64 seeds. Capturable."""
-        # Zeros would stay zeros, so positions count from 1.
+        # Positions count from 1, because an all-zero input would hash to zeros.
         words = torch.stack((seeds, positions.long() + 1), dim=1)
         lanes = _fold(words, self._first_weights) % _LANE
         keys = _fold(lanes * lanes, self._second_weights) % _KEYS + self._starts

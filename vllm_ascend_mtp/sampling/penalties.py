@@ -22,7 +22,7 @@ def apply_penalties(
 ) -> None:
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
     counts = output_bin_counts[requests][:, :vocab_size]
-    # A row only matters if the drafts before it are accepted, so they count as output.
+    # A row matters only if the drafts before it are accepted, so they count as output.
     distances = arange(MAX_DRAFT_TOKENS, logits) + 1
     drafted = distances <= expanded_local_pos[:, None]
     add_at_tokens_(counts, drafts_before(token_ids, distances), drafted, drafted)

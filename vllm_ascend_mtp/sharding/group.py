@@ -15,10 +15,10 @@ from vllm.forward_context import get_forward_context
 T = TypeVar("T")
 
 MOST_TOKENS = 8192
-"""Of all a group's ranks at a time, or a long prompt would take the memory that sharding saves."""
+"""Over all ranks of a group in one run. Without it, a long prompt would use up the memory saved."""
 
 groups: dict[str, GroupCoordinator] = {}
-"""By the part that is sharded."""
+"""Maps the name of each sharded part of the model to its group."""
 
 
 def make_groups(sizes: dict[str, int]) -> None:
@@ -41,7 +41,7 @@ def sum_of_shards(
     own = most = len(rows)
     if (across := get_forward_context().dp_metadata) is not None:
         most = int(across.num_tokens_across_dp_cpu[group.ranks].max())
-    # Not evenly: the longest step, which warms HCCL up, must have the longest run.
+    # The runs are not evened out, so that no step has a longer run than the warm-up's.
     runs = padded(rows, most).split(max(MOST_TOKENS // group.world_size, 1))
     sums = [group.reduce_scatter(partial_result(run), dim=0) for run in runs]
     return (torch.cat(sums) if len(sums) > 1 else sums[0])[:own]
@@ -54,10 +54,10 @@ def padded(rows: Tensor, count: int) -> Tensor:
 
 
 def swap(group: GroupCoordinator, rows: Tensor) -> Tensor:
-    """Deals equal runs of `rows` to the ranks. `[ranks, run, ...]` is what each dealt this one."""
+    """Sends an equal part of `rows` to each rank, and returns the `[ranks, part, ...]` received."""
     return group.device_communicator.all_to_all_single(rows).unflatten(0, (group.world_size, -1))
 
 
 def as_on_first_shards(value: T) -> T:
-    """What DP rank 0 found. Under sharding only it holds the first row of every weight."""
+    """Broadcasts DP rank 0's value, because only that rank holds every weight's first row."""
     return get_dp_group().broadcast_object(value) if groups else value

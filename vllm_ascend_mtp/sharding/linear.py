@@ -1,4 +1,4 @@
-"""`o_proj`, cut by its inputs, and the dense MLP, cut by its inner width."""
+"""Shards `o_proj` along its inputs, and the dense MLP along its intermediate size."""
 
 from __future__ import annotations
 

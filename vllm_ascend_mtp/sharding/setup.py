@@ -1,4 +1,4 @@
-"""Has vLLM build the sharded layers, so that a rank never loads more than its part."""
+"""Makes vLLM build the sharded layers, so that a rank never loads more than its own shard."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The embedding and the head, each cut by tokens of the vocabulary."""
+"""Shards the embedding and the LM head along the vocabulary."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ShardedHead(ParallelLMHead):
 
 
 class ShardedLogitsProcessor(AscendLogitsProcessor):
-    """The group's ranks bring equally many rows."""
+    """All ranks of the group must pass the same number of rows."""
 
     @override
     def _get_logits(
@@ -76,10 +76,10 @@ class ShardedLogitsProcessor(AscendLogitsProcessor):
 
 @contextmanager
 def head_on_demand(head: Head, states: Tensor) -> Iterator[Head]:
-    """A head that each rank may call as often as it likes, and with any count of rows.
+    """Yields an LM head that each rank may call any number of times, with any number of rows.
 
-    The hosts agree on each call's size. At the end a rank joins the others' calls until none has
-    one left, with zeros of the kind of `states`.
+    The hosts agree on each call's size. On exit, a rank joins the other ranks' remaining calls with
+    zeros of the same dtype and width as `states`.
     """
     if "lmhead" not in groups:
         yield head

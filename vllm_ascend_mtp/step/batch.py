@@ -24,20 +24,20 @@ class Rows(NamedTuple):
 
 @dataclass
 class Batch:
-    """Each array has one entry a request."""
+    """Each array has one entry per request."""
 
     req_ids: list[str]
     indices: np.ndarray
-    """Into vLLM's request state."""
+    """Indices into vLLM's request state."""
     computed: np.ndarray
     """The tokens in the cache: exact within a prompt, and an upper bound after it."""
     is_prefilling: np.ndarray
     leading: np.ndarray
     """The prompt tokens before the last row. A chunk's last row holds just its last token."""
     query_lens: np.ndarray
-    """Of the last row."""
+    """The number of tokens in the last row."""
     samples: np.ndarray
-    """False in mid-prompt."""
+    """Whether the last row samples a token. It is false in the middle of a prompt."""
     is_packed: np.ndarray
     """True where the leading tokens do not fit into rows."""
     rows: Rows
@@ -51,7 +51,7 @@ class Batch:
         computed = states.num_computed_tokens_np.take(indices)
         left = states.prefill_len.np.take(indices) - computed
         is_prefilling = left > 0
-        # What the scheduler adds to a prompt's last token are placeholders, not drafts.
+        # Tokens that the scheduler adds after a prompt's last token are placeholders, not drafts.
         leading = (np.minimum(counts, left) - 1).clip(min=0)
         query_lens = np.where(is_prefilling, 1, counts)
         rows, is_packed = cut(leading, query_lens, width, max_rows)

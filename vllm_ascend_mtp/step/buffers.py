@@ -26,7 +26,7 @@ _DTYPES = {
 
 @dataclass
 class RowInputs:
-    """What the host says of each row. All of it is 0 for padding."""
+    """The host's description of each row. All values are 0 for padding."""
 
     indices: torch.Tensor
     owners: torch.Tensor
@@ -36,8 +36,8 @@ class RowInputs:
     """Positions from here on have no cache slot."""
     samples: torch.Tensor
     advance: torch.Tensor
-    """What the request's computed tokens grow by, beside the tokens that the row samples."""
-    # vLLM's device copies of these move from step to step, so a graph cannot read those.
+    """How much the request's computed tokens grow, not counting the tokens that the row samples."""
+    # vLLM's device copies of these change address between steps, so a graph cannot read them.
     temperature: torch.Tensor
     top_k: torch.Tensor
     top_p: torch.Tensor
@@ -89,10 +89,10 @@ class Uploader:
 
 @dataclass
 class StepBuffers:
-    """For a step of one size. A second dimension has one entry a query."""
+    """The buffers for one graph size. A second dimension has one entry per query."""
 
     inputs: RowInputs
-    # One entry a row.
+    # These have one entry per row.
     positions: torch.Tensor
     input_ids: torch.Tensor
     hidden_states: torch.Tensor
@@ -101,7 +101,7 @@ class StepBuffers:
     nans: torch.Tensor
     """How many of the request's tokens gave a NaN."""
     results: torch.Tensor
-    """The sampled tokens, how many of them stand, and `nans`: one copy takes all to the host."""
+    """The sampled tokens, how many are kept, and `nans`, packed for one copy to the host."""
     # Logprobs: of the sampled token and then of the best ones, and the sampled token's rank.
     top_ids: torch.Tensor
     top_scores: torch.Tensor

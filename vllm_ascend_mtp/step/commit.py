@@ -1,8 +1,9 @@
-"""From logits to the request state: draw the tokens, accept drafts, and note what stands.
+"""Samples tokens, accepts drafts, and commits the result to the request state.
 
-Drafts are greedy. Every query draws the target's token just as plain sampling would, and drafts
-stand while they equal those draws. A draft is thus accepted with its target probability, and a
-miss is a draw from the rest: exact rejection sampling, with the same tokens as without drafts.
+Drafts are greedy. Every query samples from the target just as it would without drafts, and drafts
+are accepted for as long as they equal those samples. A draft is thus accepted with its target
+probability, and a rejection yields a sample from the remaining tokens. This is exact rejection
+sampling, and gives the same tokens as decoding without drafts.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def sample_and_commit(
     drafts = rows.input_ids[:, 1:]
     if misses is not None:
         accepted = _count_before(misses | ~rows.in_query[:, 1:])
-        # The cache holds the drafts, so they are the tokens, whatever the target drew.
+        # The KV cache holds the drafts, so accepted ones replace whatever the target sampled.
         drafted = torch.cat([drafts, sampled[:, -1:]], dim=1)
         sampled = torch.where(rows.columns < accepted[:, None], drafted, sampled)
         counts = counts * (1 + accepted)
@@ -51,7 +52,7 @@ def sample_and_commit(
 
 
 def count_accepted(sampled: torch.Tensor, drafts: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """How many leading `real` ones of `[rows, K]` drafts equal the `[rows, 1 + K]` sampled."""
+    """Counts the leading `real` drafts in `[rows, K]` that equal the `[rows, 1 + K]` samples."""
     return _count_before((sampled[:, :-1] != drafts) | ~real)
 
 

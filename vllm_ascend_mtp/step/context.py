@@ -27,7 +27,7 @@ class StepContext:
     model_state: ModelState
     states: RequestState
     sampler: StepSampler
-    """None, like the next two, on a pipeline's stages before the last."""
+    """This and the next two are None on every pipeline stage except the last."""
     grammars: StructuredOutputsWorker
     prompt_logprobs: PromptLogprobsWorker
     link: StageLink | None

@@ -1,4 +1,4 @@
-"""What only some requests ask of sampling, in the second graph where it can be, or around it."""
+"""Optional sampling features. They run in graph 2 where possible, and otherwise eagerly."""
 
 from __future__ import annotations
 
@@ -60,9 +60,10 @@ def with_extras(context: StepContext, rows: StepBuffers, sample: Callable[[], No
 
 
 class SamplingExtras:
-    """For one step. `rows` are the requests' last rows, without padding.
+    """Handles one step. `rows` are the requests' last rows, without padding.
 
-    If a request asks for what no graph holds, all of the step's extras run eagerly, in their order.
+    If any request needs a feature that no graph contains, all extras run eagerly to keep their
+    order.
     """
 
     def __init__(

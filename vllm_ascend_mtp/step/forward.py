@@ -122,8 +122,8 @@ class Forward(NamedTuple):
 
 
 def as_on_first_pcp_rank(tokens: torch.Tensor) -> torch.Tensor:
-    """PCP's ranks each run all the rows, and rounding must not part them.
+    """Takes PCP rank 0's tokens, so that rounding cannot make the ranks diverge.
 
-    A gather, because Dynamo by itself does not trace a broadcast.
+    It uses an all-gather, because Dynamo by itself does not trace a broadcast.
     """
     return get_pcp_group().all_gather(tokens, dim=0)[: len(tokens)]

@@ -55,7 +55,7 @@ def plan_of(rows: slice, whole: AttentionPlan, width: int) -> AttentionPlan:
 
 @dataclass
 class Half:
-    """A stream reuses freed memory at once, so a half keeps what the other stream may yet read."""
+    """Keeps tensors that the other stream may still read, as freed memory is reused at once."""
 
     context: ForwardContext
     positions: Tensor

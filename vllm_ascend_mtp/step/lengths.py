@@ -1,4 +1,4 @@
-"""Where attention learns each row's length: from the device, as a bound, or read back."""
+"""The sources of attention's sequence lengths: the device, an upper bound, or a read-back."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from vllm_ascend_mtp.step.context import StepContext
 
 
 class DeviceLengths:
-    """The sparse operators, and attention in a torchair graph, ask nothing of the host."""
+    """The sparse operators, and attention in a torchair graph, read lengths from the device."""
 
     waits_before_drafting = False
     reads = 0
 
     def of_pass(self, ahead: int) -> HostLengths | None:
-        """0 is for the rows, in target and drafter alike. The later draft passes count from 1."""
+        """`ahead` is 0 for the target and the first draft pass, and counts the later passes."""
         return None
 
     def before_target(self, batch: Batch, size: int, width: int) -> None:
-        """Whatever `of_pass` gave for this step's graphs now gets its values."""
+        """Sets this step's values in the objects that `of_pass` returns."""
 
     def before_drafting(self, batch: Batch, size: int) -> None:
-        """Called where drafting is a graph of its own, as `waits_before_drafting` makes it."""
+        """Called before drafting if that is a separate graph, as with `waits_before_drafting`."""
 
     def read_back(self, batch: Batch) -> None:
-        """Catch up with steps that other lengths have served."""
+        """Updates the host's lengths after steps that used another source of lengths."""
 
 
 class BoundedLengths(DeviceLengths):
@@ -58,7 +58,7 @@ class BoundedLengths(DeviceLengths):
 
 
 class ReadBackLengths(BoundedLengths):
-    """Exact, for which the host waits once a step to see how many drafts were accepted."""
+    """Exact lengths. The host waits once per step to read how many drafts were accepted."""
 
     def __init__(self, context: StepContext, visibility: Visibility) -> None:
         super().__init__(context, visibility)

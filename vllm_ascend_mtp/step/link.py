@@ -1,6 +1,6 @@
-"""What passes between the stages of a pipeline. Each rank talks to its like in the next stage.
+"""Sends hidden states between pipeline stages, from each rank to its counterpart in the next.
 
-Both ends derive every shape from the step, so no host waits for another.
+Both ends derive every shape from the step, so neither host waits for the other.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from vllm_ascend_mtp.attention.plan import AttentionPlan, SparseMetadata, Sparse
 
 
 class StageLink:
-    """Every pass of the target crosses it, an idle rank's and warm-up's too."""
+    """Every pass of the target goes through the link, including idle and warm-up passes."""
 
     def __init__(self, config: VllmConfig, model: Any) -> None:
         self._stages = stages = get_pp_group()
@@ -54,7 +54,7 @@ class StageLink:
         return None
 
     def warm_up(self, tokens: int, device: torch.device) -> None:
-        """With a selection for that many tokens, which warm-up's prompts need not reach."""
+        """Sends a selection of `tokens` tokens, which the warm-up's prompts may not reach."""
         shape = tokens, 1, self._top_k
         if self._takes_selection:
             self._stages.recv(shape, torch.int32)

@@ -1,4 +1,4 @@
-"""A step's results on their way to the host."""
+"""Copies a step's results to the host."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def start_copy(
     logprobs: LogprobsTensors | None,
     **options: Any,
 ) -> AsyncOutput:
-    """vLLM would make a copy each of the tokens, their counts and the NaN counts."""
+    """Uses one copy, where vLLM would copy the tokens, their counts and the NaN counts apart."""
     verified = torch.from_numpy(batch.query_lens - 1)
     pending = AsyncOutput(
         output,

@@ -30,9 +30,9 @@ class Share(NamedTuple):
 
     @classmethod
     def of(cls, counts: np.ndarray, rank: int = 0, ranks: int = 1) -> Share:
-        """An early and a late part of each prompt, so that all ranks attend equally long.
+        """Takes an early and a late part of each prompt, which balances the attention work.
 
-        Every rank takes the whole of a prompt that is too short to give each two parts.
+        If a prompt is too short to give each rank two parts, every rank takes all of it.
         """
         runs = []
         for owner in np.flatnonzero(counts).tolist():
@@ -56,14 +56,14 @@ class Share(NamedTuple):
 
 
 class Packed:
-    """They follow the rows' tokens in an eager pass, padded alike on every PCP rank.
+    """The packed tokens of an eager pass. They follow the rows, padded alike on every PCP rank.
 
     The absorbed prompts come first. Like the rows, they run whole on every rank.
     """
 
     def __init__(self, batch: Batch, budget: Budget | None = None, at_least: int = 0) -> None:
         self.is_alone = bool(len(batch) and batch.is_packed.all() and not at_least)
-        """The rows would hold only the prompts' last tokens. So those are packed too."""
+        """True if the rows would hold only the prompts' last tokens, which are then packed too."""
         pcp, counts = get_pcp_group(), (batch.leading + self.is_alone) * batch.is_packed
         self._ends = batch.computed + counts
         absorbs = budget is not None and budget.absorbs(counts, batch.computed)
@@ -80,7 +80,7 @@ class Packed:
         self._filling = 0
 
     def fill_up(self, ranks: int, most: int) -> None:
-        """With a prompt that writes nowhere, so that no layer pads the tokens to share them out."""
+        """Pads to a multiple of `ranks` with a dummy prompt, so that no layer has to pad."""
         if self.is_alone and self._counts.any() and not self.is_split:
             self._filling = min(-self.size % ranks, most - self.size)
             self.size += self._filling
@@ -100,7 +100,7 @@ class Packed:
         return input_ids, next_ids, device[2].int(), device[3, : len(owners)]
 
     def last_states(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Of each request's last token, from a pass of packed tokens alone."""
+        """The hidden state of each request's last token, from a pass without rows."""
         computed, requests = self.batch.computed, len(self.batch)
         places = np.zeros((2, requests), np.int64)
         for rank, (owners, offsets, counts, _) in enumerate(self.shares):
@@ -162,7 +162,7 @@ class Packed:
         return plan
 
     def _key_places(self, size: int) -> np.ndarray:
-        """For each of this rank's runs, where all ranks' tokens hold its prompt up to its end."""
+        """For each of this rank's runs, where its prompt's keys so far are in all ranks' tokens."""
         firsts, places = np.cumsum(self._counts) - self._counts, np.zeros(self._counts.sum(), int)
         for rank, share in enumerate(self._dealt):
             owners, offsets = share.tokens()
@@ -179,7 +179,7 @@ class Packed:
         return Spans(starts, share.counts, gathered, cache.tables.on_host[batch.indices[owners]])
 
     def _slots(self, shares: list[Share], size: int, cache: PagedCache) -> np.ndarray:
-        """`size` for each share. Of a prompt that all ranks hold whole, the first one's count."""
+        """Returns `size` slots per share. Only rank 0's copy of an unsplit prompt is written."""
         (visibility, tables, *_), slots = cache, torch.full([len(shares), size], NO_SLOT)
         for rank, share in enumerate(shares):
             runs = slots[rank, : share.size].split(share.counts.tolist())

@@ -43,12 +43,12 @@ class Step:
     width: int
     eager: EagerWork | None = None
     holds_prefill: bool = False
-    """On any DP rank. An arrival from a prefill server does not count."""
+    """Whether any DP rank has a prefill. An arrival from a prefill server does not count."""
     in_halves: bool = False
 
     @property
     def tokens(self) -> int:
-        """In the target's pass, padding included."""
+        """The number of tokens in the target's pass, including padding."""
         in_rows, packed = self.size * self.width, self.eager and self.eager.packed
         return packed.size + in_rows * (not packed.is_alone) if packed else in_rows
 
@@ -59,7 +59,7 @@ class Step:
 
 class Pipeline:
     def __init__(self, context: StepContext, cache: PagedCache | None) -> None:
-        """Without a cache it serves to profile memory."""
+        """Without a cache, the pipeline is used only to profile memory."""
         self.context = context
         self.cache = cache
         self.sizes = graph_sizes(context.config)
@@ -124,7 +124,7 @@ class Pipeline:
             return None
         size = self.sizes[bisect_left(self.sizes, vote.rows)]
         step = Step(batch, size, context.width, None, vote.holds_prefill)
-        # vLLM drops a schedule of drafts where DP ranks step together, so this needs no vote.
+        # vLLM disables the draft schedule when DP ranks run in lockstep, so this needs no vote.
         if len(widths := self._widths[size]) > 1 and not vote.holds_prefill:
             # The rows hold the last step's drafts, and their width decides how many the next gets.
             needed = max(batch.query_lens.max(), 1 + scheduled.num_spec_tokens_to_schedule)
@@ -189,7 +189,7 @@ class Pipeline:
         return self._live_rows[key]
 
     def run_padding(self, size: int, capture: bool = False) -> None:
-        """A step with the collectives and the memory of a real one, that writes to no cache."""
+        """Runs an all-padding step, which has a real step's collectives and memory use."""
         for width in reversed(self._widths[size]):
             step = Step(Batch.blank(), size, width)
             self.run_target(step)

@@ -1,8 +1,8 @@
-"""An eager pass as two micro-batches, so that one's tokens travel while the other's are worked on.
+"""An eager pass as two micro-batches, so that one's all-to-all overlaps the other's computation.
 
 The first takes the earlier half of the packed tokens. The second takes the later half and the rows,
 and attends in each layer after the first has written that layer's cache. Both use the step's
-stream, and take turns while their rows are under way on HCCL's.
+stream, and each gives way to the other while its rows are in transit on HCCL's stream.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ class Halving:
         return not reads_ahead(packed, tables.on_host[packed.batch.indices], tables.block_size)
 
     def tokens(self, vote: Vote, in_rows: Tensor) -> tuple[DPMetadata, DPMetadata] | None:
-        """Each DP rank's in each half. None if the pass runs whole."""
+        """Each DP rank's token count in each half, or None if the pass is not split."""
         if vote.stays_whole or max(vote.packed_tokens) < self._fewest:
             return None
         packed = torch.tensor(vote.packed_tokens)
@@ -71,7 +71,7 @@ class Halving:
 
 
 def halve(whole: Packed) -> tuple[Batch, Batch]:
-    """In the scheduler's order, in which a request follows those whose blocks it shares."""
+    """Splits in the scheduler's order, in which a request follows those whose blocks it shares."""
     batch, counts = whole.batch, np.bincount(whole.own.tokens()[0], minlength=len(whole.batch))
     earlier = np.diff(np.cumsum(counts).clip(max=whole.size // 2), prepend=0)
     later = replace(batch, computed=batch.computed + earlier, leading=counts - earlier)
@@ -96,7 +96,7 @@ class _Half:
     input_ids: Tensor
     positions: Tensor
     attended: int = 0
-    """In how many layers."""
+    """The number of layers in which this half has run attention."""
 
 
 def run_in_halves(
@@ -108,9 +108,10 @@ def run_in_halves(
     positions: Tensor,
     across_dp: tuple[DPMetadata, DPMetadata],
 ) -> Tensor:
-    """The final states of the rows' tokens, whose plan is `rows`, and of the packed ones.
+    """Returns the final hidden states of the rows (planned in `rows`) and of the packed tokens.
 
-    A copy of the first row, which writes nowhere, keeps an idle rank's first half from being empty.
+    A copy of the first row, which writes no cache, keeps an idle rank's first half from being
+    empty.
     """
     assert rows is not None
     assert forward.cache is not None
@@ -138,7 +139,7 @@ def run_in_halves(
 
 
 def _places(whole: Packed, halves: tuple[Packed, Packed], firsts: tuple[int, int]) -> np.ndarray:
-    """Where each packed token lies among the halves'. Each of the three has an order of its own."""
+    """Each packed token's index in the halves' output. All three order their tokens differently."""
 
     def names(packed: Packed) -> np.ndarray:
         owners, offsets = packed.own.tokens()

@@ -1,4 +1,4 @@
-"""What takes a prompt's tokens in their own order, and so an eager pass: images and logprobs."""
+"""Images and prompt logprobs, which need a prompt's tokens in order and so force an eager pass."""
 
 from __future__ import annotations
 

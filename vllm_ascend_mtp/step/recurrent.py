@@ -1,10 +1,10 @@
-"""Which slot holds each request's recurrent state, and the plans that say so to the layers.
+"""Tracks the slot of each request's recurrent state, and builds the recurrent layers' plans.
 
-vLLM gives a request a column of state blocks for the block of tokens that it is in, and one more
-for each draft. A row of W tokens uses the first W of them as a ring, in which the position alone
-says where a state goes. The next step starts after the last accepted token and so finds its state,
-with no count of accepted drafts. The ring is turned so that the state at a block's end lands in
-that block's own column, where the prefix cache expects it.
+vLLM gives a request one column of state blocks for its current block of tokens, and one more for
+each draft. A row of W tokens uses the first W columns as a ring buffer that is indexed by position.
+The next step starts after the last accepted token, so it finds its state without knowing how many
+drafts were accepted. The ring is rotated so that the state at a block's end lands in that block's
+own column, where the prefix cache expects it.
 """
 
 from __future__ import annotations
@@ -91,14 +91,14 @@ class RecurrentStates:
         return plan
 
     def _column(self, tokens: Integers, ring: Integers, width: int | Integers) -> Integers:
-        """Of the state after so many `tokens`, in the ring that starts at column `ring`."""
+        """The column of the state after `tokens` tokens, in the ring that starts at `ring`."""
         return ring + (tokens - (ring + 1) * self._block_size) % width
 
     def _begin_prompts(self, batch: Batch, rings: np.ndarray) -> None:
         is_prompt = batch.is_prefilling
         indices = async_tensor_h2d(batch.indices[is_prompt], device=self._context.device)
         self._rings.index_copy_(0, indices, self._upload(rings[is_prompt]))
-        # A lone token at a block's start has no packed ones to carry the state over.
+        # A single token at a block's start has no packed tokens to move its state to the new ring.
         lone = is_prompt & (batch.leading == 0) & (batch.computed % self._block_size == 0)
         if lone.any():
             indices, starts = batch.indices[lone], batch.computed[lone]
@@ -106,7 +106,7 @@ class RecurrentStates:
             self._copy(*self._upload(np.stack(slots).reshape(2, -1)))
 
     def _follow(self, moving: np.ndarray, width: int) -> None:
-        """A request that turns out to be in its old ring still has its state copied onto itself."""
+        """Moves states to their new rings. One whose ring has not changed is copied onto itself."""
         given = self._upload(np.stack([moving, self._widths[moving], np.full(len(moving), width)]))
         indices, widths = given[0], given[1:]
         starts = self._context.states.num_computed_tokens.gpu.index_select(0, indices)
@@ -122,13 +122,13 @@ class RecurrentStates:
                 store.write(store.places(others), store.read(some))
 
     def _slots(self, blocks: Tensor) -> Tensor:
-        """`[layers, states]`, for `[states, groups]` blocks. The null block gives the scratch."""
+        """Maps `[states, groups]` blocks to `[layers, states]` slots. Block 0 maps to `SCRATCH`."""
         groups, firsts = self._on_device
         blocks = blocks.t().contiguous().index_select(0, groups)
         return (firsts + blocks * self._stride) * (blocks > 0)
 
     def _known(self, indices: np.ndarray, tokens: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """The same on the host, for states after `tokens` in the ring of the position `last`."""
+        """Like `_slots` on the host, for the states after `tokens` in position `last`'s ring."""
         columns = self._column(tokens, last // self._block_size, self._context.width)
         blocks = self._tables.states_on_host[indices, columns].T[self._groups]
         return (self._firsts[:, None] + blocks * self._stride) * (blocks > 0)

@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 
 class Sampling(NamedTuple):
-    """Each part leaves a request that does not ask for it as it is."""
+    """Each feature leaves the requests that do not use it unchanged."""
 
     name: str
     random: bool = False

@@ -1,4 +1,4 @@
-"""Synthetic acceptance: drafts stand by chance, so that a benchmark can assume a rate."""
+"""Synthetic acceptance: drafts are accepted at random, so that a benchmark can assume a rate."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ logger = init_logger("vllm.ascend_mtp")
 
 class SyntheticAcceptance:
     def __init__(self, rates: list[float], device: torch.device) -> None:
-        """Rate `i` is the chance that the first `i + 1` drafts all stand."""
+        """Rate `i` is the probability that the first `i + 1` drafts are all accepted."""
         self._rates = torch.tensor(rates, dtype=torch.float32, device=device)
         self._noise = Noise(1, device)
         logger.warning_once(
@@ -25,14 +25,14 @@ class SyntheticAcceptance:
         )
 
     def misses(self, rows: StepBuffers) -> torch.Tensor:
-        """Which of the `[rows, K]` drafts fall. Call it before top-k and top-p mask the logits.
+        """Which of the `[rows, K]` drafts are rejected. Call it before top-k and top-p apply.
 
-        The rates never rise, so one number a row decides all its drafts. That number comes from
-        the seed and the position by integer arithmetic, and so is the same on every rank.
+        The rates never rise, so one random number per row decides all its drafts. That number comes
+        from the seed and the position by integer arithmetic, and so is the same on every rank.
         """
-        # A token's own draw takes the position itself, and must not depend on this one.
+        # Negative positions keep this number independent of those that sample the tokens.
         chance = self._noise.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
-        # A grammar would end the request over a token that it has ruled out.
+        # A draft that a grammar has masked is always rejected, or it would end the request.
         following = torch.cat([rows.input_ids[:, 1:], rows.input_ids[:, :1]], dim=1)
         logits = rows.logits.gather(2, following[:, :, None].long())[:, :-1, 0]
         return (chance > self._rates[: rows.width - 1]) | (logits == -math.inf)

@@ -26,14 +26,14 @@ from vllm_ascend_mtp.step.prompts import InOrder
 
 @dataclass
 class EagerWork:
-    """What a step holds beside its rows. No graph has room for it."""
+    """The parts of a step that no graph can hold, and that make the target run eagerly."""
 
     packed: Packed
     across_dp: DPMetadata | None = None
     halves: tuple[DPMetadata, DPMetadata] | None = None
     """The same for each micro-batch, if the pass runs as two."""
     images: dict[str, list[int]] | None = None
-    """Those still to be encoded, if the step has any image tokens."""
+    """The images still to be encoded. It is None if the step has no image tokens."""
     scores_prompts: bool = False
     samples: bool = True
     """False if every DP rank is idle or in mid-prompt. The step then has no logits or drafts."""
@@ -70,7 +70,7 @@ class Target:
         plan = self._prepare(rows, lengths)
         input_ids, next_ids, positions, owners = packed.upload(context)
         if in_rows := 0 if packed.is_alone else rows.positions.numel():
-            following = rows.input_ids  # Any will do where the first draft pass redoes the rows.
+            following = rows.input_ids  # Placeholders, since the first draft pass redoes the rows.
             if not work.samples:
                 history, indices = context.states.all_token_ids.gpu, rows.inputs.indices[:, None]
                 following = read_clamped(history, indices, rows.positions + 1) * rows.in_query
@@ -152,6 +152,6 @@ class Target:
 
 
 def _has_nan(vectors: torch.Tensor) -> torch.Tensor:
-    # Only fp16 needs the cast: its sums could overflow both ways.
+    # Only fp16 needs the cast. Its partial sums could reach both +inf and -inf, which gives NaN.
     sums = (vectors.float() if vectors.dtype == torch.float16 else vectors).sum(dim=-1)
     return sums != sums  # torchair does not convert `isnan`.

@@ -16,12 +16,12 @@ class Vote(NamedTuple):
     samples: bool
     stays_whole: bool
     packed_tokens: list[int]
-    """By DP rank, like the next."""
+    """This and the next have one entry per DP rank."""
     packed_alone: list[int]
 
 
 def agree(own: Vote, parallel: ParallelConfig) -> Vote:
-    """The largest of every rank's wishes. Only the hosts take part."""
+    """Takes the maximum of each field over the DP ranks, in a CPU collective."""
     if parallel.data_parallel_size == 1:
         return own
     *flags, packed_tokens, packed_alone = own

@@ -41,6 +41,6 @@ class AscendTowerAttention(MMEncoderAttention):
         sequence_lengths: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if cu_seqlens is not None:
-            raise NotImplementedError("The tower's attention takes tiles of one length only.")
+            raise NotImplementedError("The vision tower's attention needs equally long sequences.")
         query, key, value = (x.unflatten(-1, (-1, self.head_size)) for x in (query, key, value))
         return attend_within_tiles(query, key, value, self.scale).flatten(2)

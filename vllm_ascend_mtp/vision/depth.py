@@ -1,4 +1,4 @@
-"""Scans in 16-bit grey. Pillow clips them at 255, which turns the whole page white."""
+"""Converts 16-bit greyscale scans, which Pillow would clip at 255 to an all-white page."""
 
 from typing import Any
 

@@ -37,7 +37,7 @@ class AreaImageProcessor(InternVLChatImageProcessor):
 
     @override
     def _images_to_pixel_values_lst(self, images: list[Image], **_: object) -> list[torch.Tensor]:
-        """The limits that come with the call are those that this processor was built with."""
+        """Ignores the call's tile limits, which equal those that this processor was built with."""
         return [self._pixel_values(image) for image in images]
 
     def _pixel_values(self, image: Image) -> torch.Tensor:
@@ -82,7 +82,7 @@ class InternVLChatModel(internvl.InternVLChatModel):
         *,
         is_multimodal: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """vLLM indexes by a mask on the host, for which an NPU would wait."""
+        """vLLM's version indexes with a boolean mask on the host, which causes a host wait."""
         embeddings = super().embed_input_ids(input_ids, [], is_multimodal=is_multimodal)
         if is_multimodal is None or multimodal_embeddings is None or not len(multimodal_embeddings):
             return embeddings

@@ -28,7 +28,10 @@ BUSY_THREADS = "acl_thread", "release_thread"
 
 
 def bind_worker(config: VllmConfig, device: int) -> str:
-    """Says what it did. Call it after warm-up, when the runtime's threads exist."""
+    """Returns a description for the log.
+
+    Call it after warm-up, when the runtime's threads exist.
+    """
     if not Settings.of(config).enable_cpu_binding:
         return "not bound: enable_cpu_binding is off"
     if os.getenv("CPU_AFFINITY_CONF", "").strip() not in ("", "0"):
@@ -47,7 +50,7 @@ def bind_worker(config: VllmConfig, device: int) -> str:
 
 
 def bind_threads(common: Iterable[int], own: Mapping[str, int]) -> None:
-    """Of this process alone. A later thread inherits the CPUs of the one that starts it."""
+    """Binds this process's threads. A later thread inherits the CPUs of the one that starts it."""
     for thread in THREADS.iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):  # It has ended meanwhile.
             name = (thread / "comm").read_text().strip()
@@ -55,7 +58,7 @@ def bind_threads(common: Iterable[int], own: Mapping[str, int]) -> None:
 
 
 def _cpus_for(device: int) -> list[int]:
-    """It goes by the NPU's number in the machine, so that separate servers never share a CPU."""
+    """Chooses by the NPU's number in the machine, so that separate servers never share a CPU."""
     present = sorted(int(file.name[7:]) for file in DEVICES.glob("davinci[0-9]*"))
     if not present:
         raise LookupError(f"{DEVICES} lists no NPU")
@@ -97,7 +100,7 @@ def _by_node(cpus: set[int]) -> list[int]:
 
 
 def _cpus_near_npus() -> dict[int, set[int]]:
-    """An A2's table ends each NPU's row with them. An A3's has none."""
+    """Each NPU's nearest CPUs, from `npu-smi`. Only an A2's table lists them."""
     command = "npu-smi", "info", "-t", "topo"
     try:
         table = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout

@@ -28,9 +28,9 @@ _EAGER = "eager_model_launches"
 
 
 class StepLedger:
-    """Counts beneath the plugin where a probe lets it, and otherwise what the plugin itself did.
+    """Takes its counts from the device probe if there is one, and otherwise from the plugin.
 
-    Enter it for each part of a step, and then close the step.
+    Enter it as a context manager for each part of a step, and then call `close_step`.
     """
 
     def __init__(self, parallel: ParallelConfig, pipeline: Callable[[], Pipeline]) -> None:
@@ -50,7 +50,7 @@ class StepLedger:
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """What is spent here counts in the `all_` keys alone."""
+        """Work in this context counts only in the `all_` keys."""
         step, self._step = self._step, Counter()
         with self:
             yield
@@ -68,12 +68,12 @@ class StepLedger:
             self._total.update({name: spent[name] for name in _DECODE_COUNTS if name in spent})
 
     def report(self) -> dict[str, int | None]:
-        """None is a count that this device does not give."""
+        """A count is None if this device cannot provide it."""
         known, names = self._read(), {name: name for name in _DECODE_COUNTS} | _ALL_COUNTS
         return {key: 0 if name in known else None for key, name in names.items()} | self._total
 
     def export(self, step: Step, tokens: int) -> StepStats:
-        """With what has been counted since the last export, which under DP includes idle steps."""
+        """Returns the counts since the last export, which under DP include idle steps."""
         pipeline, before = self._pipeline(), self._exported
         self._exported = now = {**self._total, "length_reads": pipeline.host_lengths.reads}
         stages, padded = pipeline.stages, step.tokens

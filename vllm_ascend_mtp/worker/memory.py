@@ -1,4 +1,4 @@
-"""How much of the memory that vLLM's profile leaves becomes cache."""
+"""Sizes the KV cache from the memory that vLLM's profile leaves free."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Blocks(NamedTuple):
     size: int
     """In bytes, over all layers."""
     most: int
-    """That attention can address."""
+    """The most blocks that attention can address."""
     for_states: int = 0
-    """That a request holds for its recurrent layers, at most."""
+    """The most blocks that one request holds for its recurrent layers."""
 
     @classmethod
     def of(cls, config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> Blocks:
@@ -44,7 +44,11 @@ class Blocks(NamedTuple):
 
 
 def without_the_graphs(runner: AscendRunner, blocks: Blocks, available: int, beyond: int) -> int:
-    """They may lie `beyond` the budget, as vllm-ascend's do, if no longest request would fit."""
+    """Subtracts the graphs' memory from `available`.
+
+    If a request of the maximum length would then not fit, the graphs may use up to `beyond` bytes
+    outside the budget, as vllm-ascend's do.
+    """
     left, model = available - _graph_pool_bytes(runner), runner.model_config
     if Settings.of(runner.vllm_config).torchair_graph_config.use_cached_graph:
         left = round_for_cached_graphs(left)

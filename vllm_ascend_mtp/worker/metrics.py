@@ -51,7 +51,8 @@ class LedgerStatLogger(PrometheusStatLogger):
             [*labels, "form"],
             multiprocess_mode="mostrecent",
         )
-        # Without an engine's label: all engines share the experts, and an idle one says nothing.
+        # These have no engine label, as all engines share the experts and an idle one reports
+        # nothing.
         self._experts = {
             name: self._gauge_cls(
                 f"vllm:ascend_{name}", text, labels[:1], multiprocess_mode="mostrecent"

@@ -1,4 +1,4 @@
-"""An optional view of the device from beneath the plugin. Hardware offers none."""
+"""An optional source of device-level counts. The simulator provides one, and hardware does not."""
 
 from typing import Protocol
 

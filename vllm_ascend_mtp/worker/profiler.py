@@ -62,11 +62,11 @@ class NpuProfiler(WorkerProfiler):
                 active=config.active_iterations,
                 repeat=1,
             )
-        # Analysis refuses a daemon, as most workers are, and would fork and stall any other.
+        # Analysis cannot run in a daemon process, as most workers are, and would stall any other.
         handler = torch_npu.profiler.tensorboard_trace_handler(
             config.torch_profiler_dir, worker_name=self._name, analyse_flag=False
         )
-        if handler is None:  # It logs its errors. Without it the data would be thrown away.
+        if handler is None:  # torch_npu only logs the error, and would then discard the profile.
             raise RuntimeError(f"torch_npu cannot write to {config.torch_profiler_dir}")
         kinds = {
             "CPU": torch_npu.profiler.ProfilerActivity.CPU,

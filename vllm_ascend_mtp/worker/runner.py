@@ -47,9 +47,10 @@ class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.pcp_manager = None
-        self.eplb.parallel_config = SimpleNamespace(enable_eplb=False)  # Ours takes its place.
+        # The plugin's balancer replaces it.
+        self.eplb.parallel_config = SimpleNamespace(enable_eplb=False)
         self.balancer: Balancer | None = None
-        # On a stream of its own the copy could still be reading when the next step writes.
+        # On a separate stream, the copy could still be reading when the next step writes.
         self.output_copy_stream = self.main_stream
         # CANN would scatter int64 on the AI CPU.
         self.req_states.draft_tokens = self.req_states.draft_tokens.int()
@@ -123,7 +124,7 @@ class AscendRunner(GPUModelRunner):
         self.pipeline = Pipeline(self._context, cache)
 
     def _part_the_caches(self) -> tuple[list[torch.Tensor], RecurrentStates]:
-        """Attention's, in the operator's smaller blocks, and the recurrent layers'."""
+        """Returns attention's caches, viewed in the operator's block size, and the states."""
         attention, *_, recurrent = self.kv_cache_config.kv_cache_groups
         layers = [self.compilation_config.static_forward_context[n] for n in attention.layer_names]
         for layer in layers:
@@ -140,7 +141,7 @@ class AscendRunner(GPUModelRunner):
 
     @override
     def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        """For vLLM's memory profile, which wants the states that it would sample from."""
+        """Runs the largest prefill for vLLM's memory profile, and returns states to sample from."""
         if self.balancer is not None:
             self.balancer.rehearse()
         states = warmup.run_largest_prefill(self.pipeline, num_tokens)
@@ -186,7 +187,7 @@ class AscendRunner(GPUModelRunner):
             )
             self._hand_over(step, scheduled.num_spec_tokens_to_schedule)
             output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
-        # Not by the mask, as none comes if the wait shows that the grammar's request has ended.
+        # `grammar_output` cannot tell, as it is None if the request ended during the wait.
         self.ledger.close_step(step, waited_for_grammar=step.batch.has_structured_output_reqs)
         output.cudagraph_stats = self.ledger.export(step, scheduled.total_num_scheduled_tokens)
         if self.balancer is not None:
@@ -208,7 +209,7 @@ class AscendRunner(GPUModelRunner):
         self.ledger.close_step(step)
 
     def _update_requests(self, scheduled: SchedulerOutput) -> None:
-        """vLLM does all that precedes a forward pass, and stops there if it sees no tokens."""
+        """Given a step without tokens, vLLM updates the requests and skips the forward pass."""
         without_tokens = copy.copy(scheduled)
         without_tokens.total_num_scheduled_tokens = 0
         self.kv_connector.set_disabled(True)
@@ -221,7 +222,7 @@ class AscendRunner(GPUModelRunner):
         self.pipeline.run_target(step)
 
     def _hand_over(self, step: Step, count: int) -> None:
-        """The scheduler needs only the drafts' number, unless a grammar has to see them."""
+        """The scheduler needs only the number of drafts, unless a grammar has to check them."""
         if self.speculator is None:
             return
         drafts = self.req_states.draft_tokens[:, :count]

@@ -26,11 +26,11 @@ from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 class LeftToTheStep(PPTransport):
-    """vLLM's worker would link the stages only in steps with requests. `StageLink` does in all."""
+    """Turns off vLLM's transport, which skips steps without requests. `StageLink` replaces it."""
 
     @override
     def send(self, tensors: dict, pp_group: Any) -> None:
-        raise AssertionError("The runner keeps its states from the worker.")
+        raise AssertionError("StageLink sends the hidden states, so the worker must not send any.")
 
     @override
     def recv(self, pp_group: Any) -> None:
@@ -90,7 +90,7 @@ class StageRunner(AscendRunner):
         query_start_loc: torch.Tensor | None = None,
         draft_tokens: torch.Tensor | None = None,
     ) -> None:
-        """An earlier stage learns what the last one committed. An index of -1 is no request's."""
+        """Applies the last stage's commit on an earlier stage. An index of -1 means no request."""
         states, history = self.req_states, self.req_states.all_token_ids.gpu
         indices, counts = idx_mapping.clamp(min=0), num_sampled * (idx_mapping >= 0)
         columns = arange(sampled_tokens.shape[1], counts)
@@ -107,7 +107,8 @@ class StageRunner(AscendRunner):
     @override
     def _run_target(self, step: Step) -> None:
         if not (self.is_last_pp_rank or step.batch.is_prefilling.all()):
-            self.pipeline.host_lengths.read_back(step.batch)  # The last stage does as it drafts.
+            # The last stage does this before drafting.
+            self.pipeline.host_lengths.read_back(step.batch)
         super()._run_target(step)
 
     @override
@@ -124,7 +125,7 @@ class StageRunner(AscendRunner):
             self.pp_handler.broadcast_drafts(drafted.long())
 
     def _for_handler(self, step: Step) -> SimpleNamespace:
-        """As much of vLLM's `InputBatch` as it reads."""
+        """The fields of vLLM's `InputBatch` that the PP handler reads."""
         batch, states = step.batch, self.req_states
         return SimpleNamespace(
             num_reqs=len(batch),
@@ -139,7 +140,10 @@ class StageRunner(AscendRunner):
         )
 
     def _give_the_drafter_its_embedding(self) -> None:
-        """The target's, as on a decode server. The checkpoint's copy may differ, or be missing."""
+        """Sends the target's embedding to the drafter, which shares it on a decode server too.
+
+        The checkpoint's own copy for the MTP layer may differ or be missing.
+        """
         stages = get_pp_group()
         if stages.is_first_rank:
             table = self.model.model.embed_tokens.weight.data

@@ -1,4 +1,4 @@
-"""The block in the log that says what a server runs, and what it has left out of its command."""
+"""The start-up log's summary of what a server runs, and of the settings that it ignores."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LABELS = {"honoured": "costly", "built in": "built in", "ignored": "ignored"}
 
 
 def log_summary(pipeline: Pipeline, cpus: str) -> None:
-    """Each machine's first worker does."""
+    """Only the first worker on each machine logs it."""
     config = pipeline.context.config
     parallel = config.parallel_config
     if parallel.rank % parallel.local_world_size or parallel.data_parallel_rank_local:

@@ -1,7 +1,7 @@
-"""The largest steps, run once to measure their memory and again before the server is ready.
+"""Runs the largest steps, once to measure their memory and again before the server is ready.
 
-HCCL sets a communicator up at its first use and grows it with its messages. In mid-service that
-stalls one rank while the others time out.
+HCCL sets a communicator up at its first use, and grows it with its messages. If that happened while
+serving, one rank would stall and the others would time out.
 """
 
 import torch

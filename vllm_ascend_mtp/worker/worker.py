@@ -1,4 +1,4 @@
-"""One process, one NPU."""
+"""The worker process, which drives one NPU."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class AscendWorker(Worker):
         return self.model_runner.ledger.report()
 
     def every_step_ledger(self) -> dict[str, int | None]:
-        """The same, under the name for which a server asks all its DP engines."""
+        """The same as `step_ledger`. A server sends a call of this name to all its DP engines."""
         return self.step_ledger()
 
     def captured_graphs(self) -> list[dict[str, Any]]:
@@ -116,7 +116,7 @@ class AscendWorker(Worker):
 
     @override
     def reset_weights(self) -> None:
-        check_reloadable(self.vllm_config)  # Nothing else would bring them back.
+        check_reloadable(self.vllm_config)  # Only a reload could restore the weights.
         super().reset_weights()
 
     @override
@@ -169,7 +169,7 @@ class AscendWorker(Worker):
     @torch.inference_mode()
     @override
     def probe_forward(self) -> str | None:
-        """The smallest graphs. vLLM's own probe would be the memory profile's largest prefill."""
+        """Runs the smallest graphs. vLLM's own probe would run the largest prefill."""
         pipeline = self.model_runner.pipeline
         try:
             pipeline.run_padding(pipeline.sizes[0])
@@ -194,7 +194,8 @@ class AscendWorker(Worker):
         parallel = self.parallel_config
         assigned = parallel.assigned_physical_gpu_ids  # Under DP, this replica's alone.
         if assigned is None and parallel.nnodes_within_dp > 1:
-            # Or vLLM takes a node's ranks to be as many as its devices, and mistakes who is remote.
+            # Otherwise vLLM assumes one rank per device on this node, and misjudges which ranks are
+            # remote.
             local = range(parallel.local_world_size)
             assigned = [current_platform.device_id_to_physical_device_id(rank) for rank in local]
         if assigned is not None:
@@ -222,8 +223,8 @@ class AscendWorker(Worker):
 
     @override
     def _validate_profiler_config(self) -> None:
-        """vLLM knows no NPU. The platform has checked this with the rest of the config."""
+        """vLLM's check does not know NPUs. The platform has already validated this config."""
 
     @override
     def _validate_triton(self) -> None:
-        """Every kernel on the serving path has a tensor form."""
+        """The plugin replaces every Triton kernel that serving uses, so Triton is not needed."""

@@ -14,13 +14,13 @@ from vllm_ascend_mtp.step.lengths import DeviceLengths
 
 
 class Drafter:
-    """By itself, the drafter of a server that drafts nothing."""
+    """The base class does nothing, and is used as it is when speculative decoding is off."""
 
     def __init__(self, context: StepContext) -> None:
         self._context = context
 
     def draft(self, rows: StepBuffers, lengths: DeviceLengths) -> None:
-        """After the commit. Device work only, so that it can be captured."""
+        """Runs after the commit. Device work only, so that it can be captured."""
 
     def fill_cache(
         self,
@@ -30,11 +30,14 @@ class Drafter:
         hidden_states: torch.Tensor,
         across_dp: DPMetadata | None,
     ) -> None:
-        """For an eager pass. `draft` sees only its rows, and only in a step that samples."""
+        """Writes the drafter's KV cache for the tokens of an eager pass.
+
+        `draft` covers only the rows, and runs only in a step that samples.
+        """
 
     def _store(self, last_rows: StepBuffers, drafts: torch.Tensor) -> None:
         inputs, limit = last_rows.inputs, self._context.states.vocab_size - 1
-        # The best of logits that are NaN need not be a token, and the embedding checks no id.
+        # The argmax of NaN logits may be out of range, and the embedding does not check ids.
         drafts = as_on_first_pcp_rank(drafts.int()).clamp(0, limit)
         index = inputs.indices[:, None], last_rows.columns[:-1]
         put_where_(self._context.states.draft_tokens, index, inputs.samples[:, None], drafts)

@@ -16,7 +16,7 @@ from vllm_ascend_mtp.config.refusals import refuse
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _PATTERNS = ["*.safetensors", "medusa_lm_head.pt"]
-# To the names in heads.py: from P-MTP's, then from Medusa's own, then from those that vLLM gave it.
+# Maps the tensor names of P-MTP, of the original Medusa and of vLLM's Medusa to those in heads.py.
 _RENAMED = {
     r"mtp\.(?:layers\.0\.mlp\.)?(\w+\.weight)": r"mtp.\1",
     r"(model\.embed_tokens\.weight|lm_head\.weight)": r"\1",
@@ -33,7 +33,7 @@ _REMEDY = 'Point "model" in --speculative-config at the head that was trained fo
 class HeadFiles:
     place: str
     tensors: dict[str, torch.Tensor]
-    """Mapped from their files, and not yet read."""
+    """They are memory-mapped, and have not been read yet."""
 
     @classmethod
     def find(cls, place: str, revision: str | None) -> HeadFiles:

@@ -1,4 +1,4 @@
-"""Drafting heads that need no attention: from one state and the token it gave, K drafts."""
+"""Drafting heads without attention. They make K drafts from one hidden state and its token."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from vllm_ascend_mtp.step.drafters.head_files import EMBEDDING, OUTPUT, HeadFile
 
 
 class Head(torch.nn.Module):
-    """Made on the host, which checks the files. `attach` then puts it on the target's device."""
+    """It is built on the host to check the files. `attach` moves it to the target's device."""
 
     def __init__(self, files: HeadFiles, model: ModelConfig, drafts: int) -> None:
         super().__init__()
@@ -38,7 +38,10 @@ class Head(torch.nn.Module):
         return self._files.get(name, self._vocabulary, self._hidden)
 
     def _table(self, kind: type, name: str, targets: Any) -> Any:
-        """Sharded under TP. The target's own serves if the files have none, or the same one."""
+        """Loads a TP-sharded table.
+
+        It reuses the target's if the files have none or an equal one.
+        """
         if name not in self._files.tensors:
             return targets
         with targets.weight.device:
@@ -98,7 +101,7 @@ class MedusaHeads(Head):
             torch.nn.ModuleList(self._layer(f"blocks.{head}.{layer}") for layer in range(depth))
             for head in range(drafts)
         )
-        # Without outputs of their own, the heads were trained on one that they share.
+        # Heads without their own output layers were trained with a shared one.
         self._outputs = [OUTPUT] * drafts
         if files.count("outputs"):
             self._outputs = [f"outputs.{head}.weight" for head in range(drafts)]

@@ -41,7 +41,7 @@ class MedusaConfig(SpeculatorConfig):
 
 
 class HeadSpeculator(BaseSpeculator):
-    """vLLM's runner wants a speculator. This one only holds the heads."""
+    """vLLM's runner requires a speculator. This one only holds the heads."""
 
     def __init__(self, config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
         self.model = read_head(config.speculative_config)
@@ -59,7 +59,7 @@ class HeadSpeculator(BaseSpeculator):
 
     @override
     def propose(self, *args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError("The pipeline drafts, not vLLM's runner.")
+        raise NotImplementedError("The plugin's step pipeline runs the drafting heads itself.")
 
 
 class MedusaDrafter(Drafter):

@@ -1,4 +1,4 @@
-"""All K passes of the MTP layer, with no step back to the host between them."""
+"""Runs all K passes of the MTP layer without a host wait between them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class MtpDrafter(Drafter):
 
         drafts = [self._best_token(states)]
         for ahead in range(1, rows.width - 1):
-            # In mid-prompt the guesses would overwrite the entries of the tokens that follow.
+            # In the middle of a prompt, drafts would overwrite the entries of the tokens that
+            # follow.
             positions, written = self._positions(accepted, ahead), inputs.samples[:, None]
             plan = self._forward.plan(inputs, lengths.of_pass(ahead), positions, written)
             if selection is not None and plan and plan.sparse:
@@ -75,9 +76,10 @@ class MtpDrafter(Drafter):
     def _first_pass(
         self, rows: StepBuffers, lengths: DeviceLengths
     ) -> tuple[AttentionPlan | None, torch.Tensor]:
-        """Redoes each position that stands from the target's state, so no guess stays cached.
+        """Recomputes each accepted position from the target's state, replacing speculative entries.
 
-        The token that follows is in the history by now, be it the prompt's or a sampled one.
+        Each position's next token is already in the history, whether it is from the prompt or
+        sampled.
         """
         states, inputs, following = self._context.states, rows.inputs, rows.positions + 1
         total = states.total_len.gpu.index_select(0, inputs.indices)

@@ -1,1 +1,1 @@
-"""New weights for a running model, written where its graphs already read."""
+"""Reloads a running model's weights in place, so that its graphs stay valid."""

@@ -35,7 +35,7 @@ def check_reloadable(config: VllmConfig) -> None:
         (
             config.kv_transfer_config is not None,
             "--kv-transfer-config",
-            "other servers would take this one's cache for that of the old weights",
+            "other servers could not tell the new weights' KV cache from the old weights'",
         ),
         (
             Settings.of(config).torchair_graph_config.enabled,
@@ -61,7 +61,7 @@ class Reloader:
 
     @torch.no_grad()
     def reload(self, folder: str | None) -> None:
-        """From the folder of the last load, if none is given."""
+        """`folder` defaults to that of the last load."""
         check_reloadable(self._config)
         started, failure, twins = time.perf_counter(), None, []
         folder = self._folder if folder is None else folder
@@ -81,7 +81,7 @@ class Reloader:
                 torch_npu.npu.synchronize()
             except Exception as error:
                 logger.exception("Stopping: the weights were only partly replaced: %s", error)
-                os._exit(1)  # Or it would go on to serve a mixture of two models.
+                os._exit(1)  # Otherwise it would serve a mixture of two models.
         self._folder = folder
         logger.info(
             "Reloaded the weights from %s in %.1f s.", folder, time.perf_counter() - started
@@ -90,7 +90,7 @@ class Reloader:
     def _check(self, folder: str) -> None:
         model = self._config.model_config
         if Path(folder).is_dir():
-            Checkpoint(Path(folder))  # It names a damaged file.
+            Checkpoint(Path(folder))  # This raises an error that names any damaged file.
         elif folder != model.model or Path(folder).is_absolute():
             refuse(f"weights_path {folder!r} is not a folder", "Give one that every rank can read")
         old, new = self._settings, self._read_settings(folder)
@@ -139,7 +139,7 @@ def _reason(error: Exception, folder: str) -> str:
 
 
 def _agree(failure: str | None) -> None:
-    """Ranks read different tensors, and on several machines different disks."""
+    """Raises on all ranks if any has failed. They read different tensors, and maybe other disks."""
     world = get_world_group()
     failures: list[str | None] = [None] * world.world_size
     torch.distributed.all_gather_object(failures, failure, world.cpu_group)

@@ -1,6 +1,7 @@
-"""A second model, without memory, that is loaded one layer at a time by start-up's own code.
+"""A second model on the meta device, which start-up's own code loads one layer at a time.
 
-So whatever start-up derives from a weight is derived again: absorbed projections, tiles, scales.
+Everything that start-up derives from a weight is therefore derived again, such as the absorbed
+projections, the NZ layouts and the scales.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Twin:
         live: Module,
         lender: Module | None,
     ) -> None:
-        """Checks the names and shapes in `folder`. `live` may hold tables of `lender`'s."""
+        """Checks the names and shapes in `folder`. `live` may share modules with `lender`."""
         self._config = copy.copy(model)
         if folder != model.model:
             self._config.model, self._config.model_weights, self._config.revision = folder, "", None
@@ -53,12 +54,12 @@ class Twin:
             if not self._writes.cover(parameter):
                 refuse(f"{folder} lacks all or part of {name}", DAMAGED)
         for name, cache in self._model.named_modules():
-            # Graphs hold the number itself.
+            # The graphs have captured the scale as a constant.
             if isinstance(cache, CacheLayer) and cache.scale != live.get_submodule(name).scale:
-                refuse(f"{folder} has other scales for --kv-cache-dtype int8", RESTART)
+                refuse(f"{folder} changes the scales for --kv-cache-dtype int8", RESTART)
 
     def rehearse(self) -> None:
-        """Takes the memory that `write` will, for each kind of layer. It uses the twin up."""
+        """A dry run of `write` on one layer of each kind. The twin is unusable afterwards."""
         kinds = {
             tuple((each.shape, each.dtype) for each in part.parameters()): (name, part)
             for name, part in _parts(self._model)
@@ -73,7 +74,7 @@ class Twin:
     def _load(self, config: VllmConfig) -> Module:
         load_format = "safetensors" if config.quant_config is None else LOAD_FORMAT
         loader = get_model_loader(LoadConfig(load_format, safetensors_load_strategy="lazy"))
-        # Layers enter their names here, and the running ones must keep theirs.
+        # New layers register their names in these, and must not replace the running layers.
         registers: dict[str, Any] = {"static_forward_context": {}, "static_all_moe_layers": []}
         with patch.multiple(config.compilation_config, **registers), torch.device("meta"):
             model = loader.create_model(vllm_config=config, model_config=self._config)
@@ -92,7 +93,9 @@ class Twin:
         for name, module in self._live.named_modules():
             if module in lent and list(module.parameters()):
                 if name.endswith(".head") and getattr(self._model, "has_own_lm_head", False):
-                    refuse("the new MTP layer has its own head, and this one shares one", RESTART)
+                    refuse(
+                        "the new MTP layer has its own head, but the old one shares one", RESTART
+                    )
                 parent, _, child = name.rpartition(".")
                 self._model.get_submodule(parent)._modules.pop(child, None)
 
@@ -103,7 +106,7 @@ class Twin:
         live = self._live.get_submodule(name)
         for where, new, old in _pairs(name, part, live, set()):
             if not isinstance(old, Tensor) or _form(new) != _form(old):
-                refuse(f"the checkpoint gives {where} another form than it has", RESTART)
+                refuse(f"the checkpoint changes the shape, dtype or layout of {where}", RESTART)
             if writes:
                 _as_tiled(old).copy_(_as_tiled(new))
         # Models keep lists of their layers' modules, so dropping the part would free nothing.
@@ -113,7 +116,7 @@ class Twin:
         gc.collect()
 
     def _fill(self, part: Module) -> None:
-        """By storage, since a fused weight may be known by several names."""
+        """Allocates and loads by storage, because a fused weight may have several names."""
         memories: dict[int, Tensor] = {}
         for weight in part.parameters():
             if (key := storage_of(weight)) not in memories:
@@ -143,7 +146,7 @@ def _parts(module: Module, name: str = "") -> Iterator[tuple[str, Module]]:
 
 
 def _pairs(name: str, new: Any, old: Any, seen: set[int]) -> Iterator[tuple[str, Tensor, Any]]:
-    """Whatever is on the device in `new`, parameter or not, with what stands there in `old`."""
+    """Pairs each device tensor in `new`, parameter or not, with its counterpart in `old`."""
     if new is old or id(new) in seen:
         return
     seen.add(id(new))
@@ -170,6 +173,9 @@ def _form(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _as_tiled(tensor: Tensor) -> Tensor:
-    """Int4 was tiled as bytes. Between equal formats a copy moves the bytes as they lie."""
+    """Views int4 as the bytes that it was tiled as.
+
+    A copy between equal formats keeps the layout.
+    """
     is_packed = tensor.dtype == torch.int32 and is_nz(tensor)
     return tensor.data.view(torch.int8) if is_packed else tensor.data

@@ -1,4 +1,4 @@
-"""Notes what vLLM's loaders write into a model without memory, to do it later part by part."""
+"""Records what vLLM's loaders write into a meta model, to replay it layer by layer."""
 
 from __future__ import annotations
 
@@ -60,7 +60,10 @@ class Writes(TorchDispatchMode):
         return target
 
     def cover(self, parameter: Tensor) -> bool:
-        """vLLM's own check would miss one expert of many, or one half of a fused layer."""
+        """Whether all of it is written.
+
+        vLLM's check would miss one expert, or half a fused layer.
+        """
         targets = (write.target for write in self.by_storage.get(storage_of(parameter), ()))
         places = {(each.storage_offset(), each.shape): each.nbytes for each in targets}
         return sum(places.values()) >= parameter.untyped_storage().nbytes()
