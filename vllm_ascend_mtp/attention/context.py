@@ -37,10 +37,8 @@ def plan_chunks(
         if shard.size > 1:
             gathered_at = np.arange(shard.size)[:, None] * counts.sum() + np.cumsum(counts) - counts
             keep = ranges(gathered_at.T.ravel(), useful.T.ravel())
-        first, query_ends = (
-            int(first_query[requests[0]]),
-            np.cumsum(query_counts[requests]).tolist(),
-        )
+        first = int(first_query[requests[0]])
+        query_ends = np.cumsum(query_counts[requests]).tolist()
         key_ends = np.cumsum(useful.sum(axis=0)).tolist()
         queries = slice(first, first + query_ends[-1])
         yield Chunk(requests, offsets, counts, keep, queries, query_ends, key_ends)

@@ -195,11 +195,11 @@ def _attend(
     **options: Any,
 ) -> Partial:
     heads = queries.query.shape[2]
-    if queries.query_rope is not None:
+    absorbed = queries.query_rope is not None
+    if absorbed:
         queries = pad_heads(queries)
     # With this many heads the next projection needs them as the first axis. Asking the operator for
     # that layout saves a copy.
-    absorbed = queries.query_rope is not None
     heads_first = (
         absorbed and needs_heads_first(queries.query) and not options["return_softmax_lse"]
     )

@@ -50,7 +50,7 @@ class SparseAttention:
     def __init__(self, config: VllmConfig, parts: MLAModules, prefix: str) -> None:
         model = config.model_config.hf_text_config
         drafts = extract_layer_index(prefix) >= model.num_hidden_layers
-        self.outlives_its_pass = drafts and drafts_share_selection(config)
+        self._shares_selection_with_drafts = drafts and drafts_share_selection(config)
         self._top_k = model.index_topk
         self._shard = cache_shard(config)
         self._planner = SparsePlanner(config, self._shard)
@@ -104,7 +104,7 @@ class SparseAttention:
         weights, projected = side_by_side(remember, ask)
         queries, asked = projected
         best = self._select(IndexQueries(asked, weights), positions, metadata)
-        if self.outlives_its_pass and metadata.owners is None:
+        if self._shares_selection_with_drafts and metadata.owners is None:
             # Otherwise a later draft pass could see entries that causal mode hides from this one.
             ranks = torch.arange(self._top_k, device=best.device)
             best = best.masked_fill(ranks > positions[:, None, None], NO_ENTRY)

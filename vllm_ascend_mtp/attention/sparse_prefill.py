@@ -83,10 +83,8 @@ class SparsePlanner:
     def warm_up(self, device: torch.device) -> None:
         """Runs each collective with the largest message that a plan can need."""
         config, model = self._config, self._config.model_config
-        heads, entry = (
-            model.get_num_attention_heads(config.parallel_config),
-            sum(MLA_SIZES.values()),
-        )
+        heads = model.get_num_attention_heads(config.parallel_config)
+        entry = sum(MLA_SIZES.values())
 
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(*shape, dtype=model.dtype, device=device)

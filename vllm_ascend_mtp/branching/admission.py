@@ -109,7 +109,7 @@ class BranchAdmission(Scheduler):
         is_new = request.status != RequestStatus.RUNNING
         if num_new_tokens and (is_new or left > 1):
             if _has_image_tokens(request, num_computed_tokens):
-                self._rows.give_up()
+                self._rows.mark_eager()
             prompt_tokens = min(num_new_tokens, left)
             # More than a block of tokens is treated as an ordinary prompt, which is faster eagerly.
             is_short = left <= self.block_size + self._read_ahead

@@ -32,7 +32,7 @@ class RowBudget:
         """Whether one more request would make a step with children in it eager."""
         return self._holds_a_child and self._left <= 0 and not self._is_eager
 
-    def give_up(self) -> None:
+    def mark_eager(self) -> None:
         """Marks the step as eager, after which children no longer have to wait for rows."""
         self._is_eager = True
 

@@ -59,10 +59,10 @@ class ForkScheduler(BranchAdmission):
     @override
     def add_request(self, request: Request) -> None:
         if request.request_id not in self._records:
-            self._found_family(request)
+            self._start_family(request)
         super().add_request(request)
 
-    def _found_family(self, root: Request) -> None:
+    def _start_family(self, root: Request) -> None:
         arrival = next(self._arrivals)
         priority = root.priority if self.policy == SchedulingPolicy.PRIORITY else 0
         family = Family(self._markers, root.num_prompt_tokens, self._settings.max_children)
@@ -72,7 +72,7 @@ class ForkScheduler(BranchAdmission):
         has_reasoned = bool(structured and structured.reasoning_ended)
         record = Record(root, (priority, arrival), family, trunk, has_reasoned)
         self._records[root.request_id] = record
-        self._enrol(root, Branch(record, ROOT, shared_tokens=0))
+        self._register_branch(root, Branch(record, ROOT, shared_tokens=0))
         root.sampling_params._stop_token_ids_set -= {self._markers.fork}
         if root.resumable:
             self.grammar_compile_error_reqs[root.request_id] = _STREAMED_INPUT
@@ -83,7 +83,7 @@ class ForkScheduler(BranchAdmission):
             let_root_fork(request, self._markers.fork)
         return is_ready
 
-    def _enrol(self, request: Request, branch: Branch) -> None:
+    def _register_branch(self, request: Request, branch: Branch) -> None:
         self._branches[request.request_id] = branch
         branch.record.branch_ids.add(request.request_id)
 
@@ -243,7 +243,9 @@ class ForkScheduler(BranchAdmission):
         hashed = max(0, fork.position - self._read_ahead) // self.hash_block_size
         child = child_request(record, fork, self._markers, room, hashed)
         give_child_a_grammar(child, root, self._markers.fork, self.structured_output_manager)
-        self._enrol(child, Branch(record, fork.number, self._shared_before(fork.position)))
+        self._register_branch(
+            child, Branch(record, fork.number, self._shared_before(fork.position))
+        )
         super().add_request(child)
         child.spec_decode_metrics = root.spec_decode_metrics
 

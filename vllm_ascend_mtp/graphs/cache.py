@@ -65,11 +65,8 @@ class GraphCache:
 
 def fingerprint(config: VllmConfig) -> str:
     """Weights are a graph's inputs, so only their shapes matter."""
-    parallel, cache, scheduler = (
-        config.parallel_config,
-        config.cache_config,
-        config.scheduler_config,
-    )
+    parallel, cache = config.parallel_config, config.cache_config
+    scheduler = config.scheduler_config
     speculation = config.speculative_config
     facts = {
         "config": config.compile_factors(),

@@ -5,9 +5,7 @@ import torch_npu
 from typing_extensions import override
 from vllm import ir
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.model_loader.weight_utils import (
-    default_weight_loader,
-)
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 

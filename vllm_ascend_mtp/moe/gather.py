@@ -131,9 +131,7 @@ class Gather:
 
 def _gathered_at_once(config: VllmConfig) -> int:
     """If a step needs several runs anyway, shorter ones leave more memory for the KV cache."""
-    ranks, tokens = (
-        config.parallel_config.data_parallel_size,
-        config.scheduler_config.max_num_batched_tokens,
-    )
+    ranks = config.parallel_config.data_parallel_size
+    tokens = config.scheduler_config.max_num_batched_tokens
     run = MOST_GATHERED_TOKENS // (1 if ranks * tokens <= MOST_GATHERED_TOKENS else 2)
     return run + run // 8  # A step's rows come on top of its prompts' tokens.

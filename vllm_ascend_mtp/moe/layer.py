@@ -196,7 +196,7 @@ class AscendMoERunner(MoERunner):
     ) -> Stages[tuple[Any, torch.Tensor]]:
         """By all-to-all. Returns the shared expert's results, if any, and the routed ones'."""
         most = self._most_tokens(inputs[0])
-        self._show_the_memory_profile(most)
+        self._profile_worst_cases(most)
         stages = self._all_to_all.run(self._experts, most, inputs[0], *self._route(*inputs))
         next(stages)
         # The shared expert runs while the first rows are in transit.
@@ -211,7 +211,7 @@ class AscendMoERunner(MoERunner):
         if padded <= self._most_dispatched:
             return self._dispatch_and_combine(*inputs)[:own]
         if padded > self._most_uncounted:
-            self._show_the_memory_profile(padded)
+            self._profile_worst_cases(padded)
         return self._gather_and_scatter(*inputs)[:own]
 
     def _gather_and_scatter(self, *inputs: torch.Tensor, fullest: bool = False) -> torch.Tensor:
@@ -222,7 +222,7 @@ class AscendMoERunner(MoERunner):
         routed = *self._route(*inputs), tokens
         return gather.run_routed(self._experts, *routed, counted=counted, fullest=fullest)
 
-    def _show_the_memory_profile(self, count: int) -> None:
+    def _profile_worst_cases(self, count: int) -> None:
         """The profile's tokens all choose the same experts, so it would miss most ranks' peak."""
         if get_forward_context().attn_metadata is None:
             self._run_worst_cases(count)

@@ -122,10 +122,8 @@ class Packed:
             rows = plan.recurrent and plan.recurrent.rows
             plan.recurrent = cache.recurrent.plan_prompts(self.batch, rows)
         if absorbed.size:
-            slots, spans = (
-                self._slots([absorbed], absorbed.size, cache),
-                self._spans(absorbed, cache),
-            )
+            slots = self._slots([absorbed], absorbed.size, cache)
+            spans = self._spans(absorbed, cache)
             part = plan_absorbed(slots, spans, cache.visibility, context.device)
             plan.packed += ((slice(first, middle), part),)
         if self._counts.any():
@@ -146,10 +144,8 @@ class Packed:
             return plan
         # A prompt's two parts have the same context, and so read it once.
         firsts = np.unique(own.owners, return_index=True)[1]
-        starts, counts = (
-            self.batch.computed[own.owners[firsts]],
-            np.add.reduceat(own.counts, firsts),
-        )
+        starts = self.batch.computed[own.owners[firsts]]
+        counts = np.add.reduceat(own.counts, firsts)
         prompts = Spans(starts, counts, starts, spans.block_table[firsts])
         filling = np.array([self._filling] * (self._filling > 0), int)
         plan.prefill = PrefillMetadata(

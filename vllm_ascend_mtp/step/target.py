@@ -127,10 +127,8 @@ class Target:
             drafted = torch.cat([tokens[:, :1], drafts], dim=1)
             tokens = torch.where(inputs.samples[:, None], drafted, tokens)
         rows.input_ids.copy_(tokens * in_query)
-        plan, cache = (
-            self._forward.plan(inputs, lengths, rows.positions, in_query),
-            self._forward.cache,
-        )
+        plan = self._forward.plan(inputs, lengths, rows.positions, in_query)
+        cache = self._forward.cache
         if plan is not None and cache is not None and cache.recurrent is not None:
             plan.recurrent = cache.recurrent.plan_rows(rows)
         return plan

@@ -43,7 +43,7 @@ class Blocks(NamedTuple):
         return cls(tokens, size, most_blocks(specs), for_states)
 
 
-def without_the_graphs(runner: AscendRunner, blocks: Blocks, available: int, beyond: int) -> int:
+def subtract_graph_memory(runner: AscendRunner, blocks: Blocks, available: int, beyond: int) -> int:
     """Subtracts the graphs' memory from `available`.
 
     If a request of the maximum length would then not fit, the graphs may use up to `beyond` bytes
@@ -64,7 +64,7 @@ def without_the_graphs(runner: AscendRunner, blocks: Blocks, available: int, bey
     return left
 
 
-def within_attentions_reach(config: VllmConfig, blocks: Blocks, available: int) -> int:
+def cap_to_addressable(config: VllmConfig, blocks: Blocks, available: int) -> int:
     """A model of few layers has memory for more entries than the operators can address."""
     if (asked := config.cache_config.num_gpu_blocks_override) and asked > blocks.most:
         refuse(

@@ -118,12 +118,12 @@ class AscendRunner(GPUModelRunner):
             get_kv_transfer_group().identify(self.model)
         del self.pipeline
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        caches, states = self._part_the_caches() if has_states else (self.kv_caches, None)
+        caches, states = self._split_caches() if has_states else (self.kv_caches, None)
         zeroer = BlockZeroer(caches, self._zeros)
         cache = PagedCache(self.make_visibility(), self.block_tables, zeroer, states)
         self.pipeline = Pipeline(self._context, cache)
 
-    def _part_the_caches(self) -> tuple[list[torch.Tensor], RecurrentStates]:
+    def _split_caches(self) -> tuple[list[torch.Tensor], RecurrentStates]:
         """Returns attention's caches, viewed in the operator's block size, and the states."""
         attention, *_, recurrent = self.kv_cache_config.kv_cache_groups
         layers = [self.compilation_config.static_forward_context[n] for n in attention.layer_names]
@@ -185,7 +185,7 @@ class AscendRunner(GPUModelRunner):
                 copy_stream=self.output_copy_stream,
                 take_kv_transfer_results=self.kv_connector.transfer_results_taker(),
             )
-            self._hand_over(step, scheduled.num_spec_tokens_to_schedule)
+            self._publish_step(step, scheduled.num_spec_tokens_to_schedule)
             output.kv_connector_output = self.kv_connector.post_forward(scheduled.finished_req_ids)
         # `grammar_output` cannot tell, as it is None if the request ended during the wait.
         self.ledger.close_step(step, waited_for_grammar=step.batch.has_structured_output_reqs)
@@ -221,7 +221,7 @@ class AscendRunner(GPUModelRunner):
             self.balancer.before_step(step.holds_prefill)
         self.pipeline.run_target(step)
 
-    def _hand_over(self, step: Step, count: int) -> None:
+    def _publish_step(self, step: Step, count: int) -> None:
         """The scheduler needs only the number of drafts, unless a grammar has to check them."""
         if self.speculator is None:
             return

@@ -25,7 +25,7 @@ from vllm_ascend_mtp.step.pipeline import Step
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
-class LeftToTheStep(PPTransport):
+class UnusedPPTransport(PPTransport):
     """Turns off vLLM's transport, which skips steps without requests. `StageLink` replaces it."""
 
     @override
@@ -112,9 +112,9 @@ class StageRunner(AscendRunner):
         super()._run_target(step)
 
     @override
-    def _hand_over(self, step: Step, count: int) -> None:
+    def _publish_step(self, step: Step, count: int) -> None:
         """The handler's stream reads these while the next step runs, so each is a copy."""
-        super()._hand_over(step, count)
+        super()._publish_step(step, count)
         rows, drafts = self.pipeline.live_rows(step), self.num_speculative_steps
         sampled = F.pad(rows.sampled, (0, 1 + drafts - rows.width)).long()
         rejected = rows.inputs.query_lens - rows.num_sampled

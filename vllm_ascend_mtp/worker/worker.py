@@ -34,11 +34,11 @@ from vllm_ascend_mtp.sharding.linear import connect_mlps
 from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.binding import bind_worker
-from vllm_ascend_mtp.worker.memory import Blocks, within_attentions_reach, without_the_graphs
+from vllm_ascend_mtp.worker.memory import Blocks, cap_to_addressable, subtract_graph_memory
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.reload.reloader import Reloader, check_reloadable
 from vllm_ascend_mtp.worker.runner import AscendRunner
-from vllm_ascend_mtp.worker.stage import LeftToTheStep, StageRunner
+from vllm_ascend_mtp.worker.stage import StageRunner, UnusedPPTransport
 from vllm_ascend_mtp.worker.summary import log_summary
 from vllm_ascend_mtp.worker.warmup import warm_up
 
@@ -137,8 +137,8 @@ class AscendWorker(Worker):
         self.blocks = Blocks.of(self.vllm_config, self.get_kv_cache_layer_configs())
         if not self.cache_config.kv_cache_memory_bytes:
             beyond = self.init_snapshot.free_memory - self.requested_memory
-            available = without_the_graphs(self.model_runner, self.blocks, available, beyond)
-        return within_attentions_reach(self.vllm_config, self.blocks, available)
+            available = subtract_graph_memory(self.model_runner, self.blocks, available, beyond)
+        return cap_to_addressable(self.vllm_config, self.blocks, available)
 
     @torch.inference_mode()
     @override
@@ -214,7 +214,7 @@ class AscendWorker(Worker):
     def _make_model_runner(self) -> AscendRunner:
         if self.parallel_config.pipeline_parallel_size == 1:
             return AscendRunner(self.vllm_config, self.device)
-        self._pp_transport = LeftToTheStep()
+        self._pp_transport = UnusedPPTransport()
         return StageRunner(self.vllm_config, self.device)
 
     @override

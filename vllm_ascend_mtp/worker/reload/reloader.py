@@ -26,7 +26,7 @@ from vllm_ascend_mtp.worker.runner import AscendRunner
 logger = init_logger("vllm.ascend_mtp")
 
 _OURS = "vllm-ascend-mtp: "
-_ONLY_DESCRIBE = {"transformers_version", "_name_or_path"}
+_METADATA_KEYS = {"transformers_version", "_name_or_path"}
 
 
 def check_reloadable(config: VllmConfig) -> None:
@@ -96,7 +96,7 @@ class Reloader:
         old, new = self._settings, self._read_settings(folder)
         if old and not new:
             refuse(f"{folder} has no config.json", DAMAGED)
-        keys = (old.keys() | new.keys()) - _ONLY_DESCRIBE
+        keys = (old.keys() | new.keys()) - _METADATA_KEYS
         if old and (changed := sorted(key for key in keys if old.get(key) != new.get(key))):
             refuse(f"config.json in {folder} changes {', '.join(changed)}", RESTART)
         running = getattr(self._config.quant_config, "description", None)

@@ -65,11 +65,11 @@ class Twin:
             for name, part in _parts(self._model)
         }
         for name, part in kinds.values():
-            self._pass_on(name, part, writes=False)
+            self._load_part(name, part, writes=False)
 
     def write(self) -> None:
         for name, part in list(_parts(self._model)):
-            self._pass_on(name, part, writes=True)
+            self._load_part(name, part, writes=True)
 
     def _load(self, config: VllmConfig) -> Module:
         load_format = "safetensors" if config.quant_config is None else LOAD_FORMAT
@@ -99,7 +99,7 @@ class Twin:
                 parent, _, child = name.rpartition(".")
                 self._model.get_submodule(parent)._modules.pop(child, None)
 
-    def _pass_on(self, name: str, part: Module, writes: bool) -> None:
+    def _load_part(self, name: str, part: Module, writes: bool) -> None:
         self._fill(part)
         with set_default_torch_dtype(self._config.dtype):
             process_weights_after_loading(part, self._config, self._device)
