@@ -44,8 +44,8 @@ class AscendDeltaRule(QwenGatedDeltaNetAttention):
         self._unit_gain = torch.full([self.head_k_dim], self.head_k_dim**-0.5)
         self.conv1d.quant_method = None  # Its weight must not be laid out for a matmul.
 
-    @override
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
+        """vLLM's loader calls this by name. No base class defines it."""
         self._kernel = self.conv1d.weight.data[:, 0].t().contiguous()
         self._rates, self._bias = -self.A_log.data.exp(), self.dt_bias.data.float()
 
