@@ -5,9 +5,7 @@ import torch_npu
 from typing_extensions import override
 from vllm import ir
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.model_loader.weight_utils import (
-    default_weight_loader,
-)
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 
@@ -31,7 +29,7 @@ class AscendRMSNorm(RMSNorm):
 
 
 class AscendOffsetNorm(GemmaRMSNorm):
-    """A checkpoint holds each gain less 1. The fused operators take it whole."""
+    """The checkpoint stores each weight minus 1, so 1 is added on load for the fused operators."""
 
     @override
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
