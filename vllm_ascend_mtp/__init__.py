@@ -11,7 +11,7 @@ _DRIVER_NODE = Path("/dev/davinci_manager")
 
 
 def register() -> str | None:
-    """vLLM's entry point: name our platform on an Ascend host or when asked to simulate one."""
+    """vLLM's entry point. Returns our platform on an Ascend host, or if simulation is requested."""
     try:
         if _simulation_requested():
             environment.check_libraries()
@@ -45,7 +45,7 @@ def _start_simulator() -> None:
     simulator.install()
     probe.attached = simulator.Probe()
     for name, value in os.environ.items():
-        if name.startswith("VLLM_ASCEND_MTP_SIM"):  # Or vLLM reports them as unknown.
+        if name.startswith("VLLM_ASCEND_MTP_SIM"):  # Otherwise vLLM warns that they are unknown.
             envs.environment_variables[name] = value.__str__
     init_logger("vllm.ascend_mtp").warning(
         "%s is set: the NPU is simulated on the CPU, and no speed seen here is a hardware figure.",

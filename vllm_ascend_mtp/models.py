@@ -1,4 +1,4 @@
-"""What the plugin adds to vLLM in each process: architectures, Medusa, and to its scheduler."""
+"""Registers the plugin's models, tool parsers, scheduler and patches in each vLLM process."""
 
 MODELS = {
     "InternVLChatModel": "vllm_ascend_mtp.vision.model:InternVLChatModel",

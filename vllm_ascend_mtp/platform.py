@@ -1,4 +1,4 @@
-"""What vLLM asks of a platform."""
+"""The Ascend implementation of vLLM's platform interface."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def import_kernels(cls) -> None:
-        """vLLM's compiled kernels are for other devices."""
+        """Import nothing, since vLLM's compiled kernels are for other devices."""
 
     @classmethod
     @override
@@ -139,7 +139,7 @@ class AscendPlatform(Platform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
-        """Only GQA asks: an MLA layer is ours as a whole."""
+        """Only GQA layers call this, because the plugin replaces MLA layers entirely."""
         refusals.check_attention_layer(attn_selector_config)
         return "vllm_ascend_mtp.attention.gqa.GqaBackend"
 
@@ -224,4 +224,4 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """The size was settled and checked with the rest of the config."""
+        """Do nothing: `apply_config_platform_defaults` has chosen and checked the block size."""

@@ -1,4 +1,4 @@
-"""What the plugin adds to whichever scheduler a server runs."""
+"""Mixes the plugin's scheduler classes into whichever scheduler the server is configured with."""
 
 from __future__ import annotations
 
@@ -54,17 +54,17 @@ def extended(chosen: type, config: VllmConfig) -> type:
 
 
 class NanScheduler(Scheduler):
-    """Ends a request whose step gave NaN, and keeps the blocks that it wrote from other requests.
+    """Fails a request whose step produced NaN, and keeps other requests from reusing its blocks.
 
-    Attention multiplies the tokens that it hides by zero, so one NaN spoils a whole chunk, and
-    vLLM enters a chunk's blocks in the prefix cache as soon as it schedules them.
+    Attention multiplies masked entries by zero, so one NaN corrupts a whole chunk, and vLLM adds a
+    chunk's blocks to the prefix cache as soon as it schedules them.
     """
 
     @override
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._prefilled: dict[int, dict[str, set[int]]] = {}
-        """For each step in flight, the blocks that each prompt writes. The request may be gone."""
+        """The blocks that each prefill in flight writes, by step. They outlive an abort."""
 
     @override
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
@@ -84,7 +84,7 @@ class NanScheduler(Scheduler):
     ) -> dict[int, EngineCoreOutputs]:
         prefilled = self._prefilled.pop(id(scheduler_output), {})
         nans = model_runner_output.num_nans_in_logits or {}
-        # In the order of scheduling, in which a block's writer precedes those who share it.
+        # In scheduling order, a block's writer comes before the requests that share the block.
         for name in filter(nans.get, scheduler_output.num_scheduled_tokens):
             self._contain(name, prefilled.get(name, set()))
         return super().update_from_output(scheduler_output, model_runner_output)
@@ -99,7 +99,7 @@ class NanScheduler(Scheduler):
             spoiled |= self._blocks(request, max(computed, 0))
         self.kv_cache_manager.evict_blocks(spoiled)
         for other in [each for each in self.running if spoiled & self._blocks(each, 0)]:
-            # Those that share the blocks start again, and what they have in flight is dropped.
+            # Requests that share a corrupted block are recomputed, and their output is dropped.
             self.running.remove(other)
             self._preempt_request(other, time.monotonic(), drop_stale_output=True)
 
@@ -110,7 +110,7 @@ class NanScheduler(Scheduler):
             block.block_id
             for manager, table in zip(cache.coordinator.single_type_managers, tables, strict=True)
             for block in table[first_token // manager.block_size :]
-            if not block.is_null  # Every request with recurrent states has it in its tables.
+            if not block.is_null  # All requests with recurrent states share the null block.
         }
 
 

@@ -1,7 +1,7 @@
-"""What every rank does before each step: read the load now and then, and move experts.
+"""Runs on every rank before each step, to read the experts' load periodically and move experts.
 
-It takes the place of vLLM's `EplbState`, which waits for the device and moves an expert as
-`weight[i]`. vLLM's flags set its schedule, and vLLM's policy its placements.
+It replaces vLLM's `EplbState`, which synchronizes with the device and moves an expert as
+`weight[i]`. The schedule still comes from vLLM's flags, and the placements from vLLM's policy.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ logger = init_logger("vllm.ascend_mtp")
 
 _STEPS_A_READING = 32
 _LEAST_GAIN = 0.02
-"""Of the busiest rank's load. For less, a layer would only move with the noise."""
+"""A layer is rebalanced only if its busiest rank's load falls by this fraction. Less is noise."""
 
 
 class Layer(NamedTuple):
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
 class Balancer:
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
-        """After the target and the drafter have been loaded."""
+        """The target and the drafter must already be loaded."""
         self._settings, self._eplb = BalanceSettings.of(config), config.parallel_config.eplb_config
         self.layout = layout_of(config)
         modules = config.compilation_config.static_forward_context.values()
@@ -54,7 +54,7 @@ class Balancer:
             if isinstance(module, MoERunner)
         ]
         assert [layer.slots.layer for layer in self.layers] == list(range(self.layout.layers))
-        # The same ranks as EP's, without the buffers of one more communicator.
+        # Prefer an existing group with EP's ranks, to avoid another communicator's buffers.
         groups = get_tp_group(), get_dp_group(), get_pcp_group(), get_ep_group()
         self._group = next(group for group in groups if group.world_size == self.layout.ranks)
         self._leads = self._group.rank_in_group == 0
@@ -83,13 +83,13 @@ class Balancer:
         return self._settings.mode == "dynamic"
 
     def rehearse(self) -> None:
-        """With the messages and the memory of a reading, and of each kind of layer's move."""
+        """Warm up with one reading and each kind of move, using real messages and memory."""
         torch.distributed.all_reduce(self.tally.take(), group=self._group.device_group)
         for layer in self.unlike_layers() if self.is_live else ():
             self.rehearse_move(layer)
 
     def unlike_layers(self) -> list[int]:
-        """One for each way in which the experts are stored."""
+        """The index of one layer for each format in which experts are stored."""
         kinds = {
             tuple((stack.shape, stack.dtype) for stack in layer.stacks): index
             for index, layer in enumerate(self.layers)
@@ -97,14 +97,14 @@ class Balancer:
         return list(kinds.values())
 
     def rehearse_move(self, index: int) -> None:
-        """Every slot of every rank is sent another expert, and keeps the one that it had."""
+        """Send every slot another expert, as the largest move would, but keep the old weights."""
         old, ranks = np.arange(self.layout.slots), self.layout.ranks
         rounds = moves.rounds_between(old, np.roll(old, len(old) // ranks), ranks)
         for stack in self.layers[index].stacks:
             moves.move(stack, rounds, self._group, keep=False)
 
     def before_step(self, holds_prefill: bool) -> None:
-        """Idle DP ranks run the same steps as busy ones, so all count alike."""
+        """Idle DP ranks run the same steps as busy ones, so these counters agree on all ranks."""
         if self.history.collect():
             self._report()
         if self._unread >= self._steps_a_reading:
@@ -129,12 +129,12 @@ class Balancer:
         for _ in range(1 if self._eplb.use_async else len(waiting)):
             index = waiting.popleft()
             try:
-                # One rank decides. Others may have seen fewer readings, or break ties otherwise.
+                # Rank 0 decides, since others may have fewer readings or break ties differently.
                 held = self._plan(index) if self._leads else self.layers[index].slots.held
                 self._move(index, self._as_on_first_rank(held))
             except Exception as error:
                 logger.exception("Stopping: layer %d's experts failed to move: %s", index, error)
-                # vLLM would log it and give this rank the next step, with half of a placement.
+                # vLLM would log an exception and run the next step with half of the experts moved.
                 os._exit(1)
         if not waiting:
             self._steps_to_go = self._eplb.step_interval
@@ -154,7 +154,7 @@ class Balancer:
     def _move(self, index: int, held: np.ndarray) -> None:
         layer = self.layers[index]
         if rounds := moves.rounds_between(layer.slots.held, held, self.layout.ranks):
-            self._read()  # The counts so far are by the old slots.
+            self._read()  # The counts so far refer to the old placement.
             for stack in layer.stacks:
                 moves.move(stack, rounds, self._group)
             layer.slots.assign(held)
@@ -183,7 +183,7 @@ class Balancer:
             )
 
     def _record(self, name: str | None, write: Callable[[Path], None]) -> None:
-        """In a thread, so that a slow or full disk stalls no step."""
+        """Write the file in a thread, so that a slow or full disk does not stall a step."""
 
         def record(path: Path) -> None:
             try:

@@ -1,4 +1,4 @@
-"""Makes one set of settings of vLLM's EPLB flags and vllm-ascend's `eplb_config`."""
+"""Merges vLLM's EPLB flags and vllm-ascend's `eplb_config` into one set of settings."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class BalanceSettings:
 
 
 def configure_balance(config: VllmConfig) -> None:
-    """Leaves `enable_eplb` on for any kind of balance. Each process may run it again."""
+    """Set `enable_eplb` for static and dynamic balance alike. It is safe to run this again."""
     parallel, additional = config.parallel_config, config.additional_config
     if config.model_config is None or not isinstance(additional, dict):
         return
@@ -65,7 +65,8 @@ def configure_balance(config: VllmConfig) -> None:
     if not (parallel.enable_eplb or any(given.values())):
         return
     _check_deployment(config)
-    parallel.eplb_config = copy.copy(parallel.eplb_config)  # It may be a parser's own default.
+    # The object may be the argument parser's shared default.
+    parallel.eplb_config = copy.copy(parallel.eplb_config)
     if "dynamic_eplb" in given or "expert_map_record_path" in given:
         moves = given.pop("dynamic_eplb", False) or "expert_map_record_path" in given
         if given.setdefault("mode", "dynamic" if moves else "static") == "static" and moves:
@@ -82,7 +83,7 @@ def configure_balance(config: VllmConfig) -> None:
 
 
 def moe_layers(config: VllmConfig) -> list[int]:
-    """The numbers of the layers with experts, the MTP layer's last."""
+    """The indices of the MoE layers, with the MTP layer last."""
     text, drafting = config.model_config.hf_text_config, config.speculative_config
     draft = drafting and drafting.draft_model_config
     depth = text.num_hidden_layers + bool(draft and draft.architecture in MTP_ARCHITECTURES)
@@ -110,7 +111,7 @@ def _read_once(name: str, changed: int, layout: Layout) -> np.ndarray:
 
 
 def _checked(given: Any) -> dict[str, Any]:
-    """Under the newer names, and without the keys that are null."""
+    """Validate the settings, and return them under their newer names, without null values."""
     if not isinstance(given, dict):
         raise ValueError(f'{_WHERE} must be an object, like {{"mode": "dynamic"}}.')
     known, checked = list(TABLE[Place.BALANCE]), dict[str, Any]()
@@ -159,7 +160,7 @@ def _check_deployment(config: VllmConfig) -> None:
 def _count_slots(config: VllmConfig, asked: int, path: str | None) -> None:
     parallel, experts = config.parallel_config, config.model_config.get_num_experts()
     eplb, least = parallel.eplb_config, -experts % ranks_of_a_stage(config)
-    # vLLM has put the least that will do in the place of a count that was left out.
+    # If no count was given, vLLM has filled in the smallest one that divides among the ranks.
     flag = eplb.num_redundant_experts if eplb.num_redundant_experts != least else 0
     if flag and asked and flag != asked:
         refuse(f"--eplb-config has {flag} redundant experts, and {_KEY} {asked}", "Remove one")

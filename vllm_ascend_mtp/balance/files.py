@@ -1,4 +1,4 @@
-"""vllm-ascend's two forms of a placement file, and our own file of a load."""
+"""Reads and writes vllm-ascend's two placement file formats, and the plugin's expert load file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MAP = "physical_to_logical_map"
 
 class Load(NamedTuple):
     layout: Layout
-    """Of the server that counted it."""
+    """The layout of the server that recorded the load."""
     tokens: np.ndarray
     steps: int
 
@@ -104,7 +104,7 @@ def _by_model(layers: np.ndarray, layout: Layout) -> dict[str, list[list[int]]]:
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    """Whoever reads it meanwhile sees the old file or the new one."""
+    """Replace the file atomically, so that a reader never sees it half written."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(json.dumps(content) + "\n")
     draft.replace(path)
@@ -139,7 +139,7 @@ def _either_form(content: Any) -> tuple[list[list[int]], int]:
 
 
 def _older_form(content: Any) -> tuple[list[list[int]], int]:
-    """Its ids are only labels: vllm-ascend reads both lists by position."""
+    """Parse the older format. Its ids are ignored, as vllm-ascend reads both lists by position."""
     layers: list[list[int]] = []
     listed = _field(content, "layer_list", list)
     if content.get("moe_layer_count", len(listed)) != len(listed):

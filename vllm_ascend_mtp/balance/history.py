@@ -1,4 +1,4 @@
-"""The counts on the host: all ranks' together, over a window of steps and since the start."""
+"""The experts' token counts on the host, summed over ranks, for a window of steps and in total."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ class History:
         self.by_rank = np.zeros((layout.layers, layout.ranks), np.int64)
 
     def start_reading(self, counts: Tensor, placement: np.ndarray, steps: int) -> None:
-        """On every rank before the same step. `placement` held in all of those `steps`."""
+        """Start to sum the counts over ranks and copy them to the host.
+
+        Every rank must call this before the same step. `placement` applied in all of the `steps`.
+        """
         torch.distributed.all_reduce(counts, group=self._group.device_group)
         on_host = counts.to("cpu", non_blocking=True)
         arrival = torch_npu.npu.current_stream().record_event()
         self._on_the_way.append((arrival, on_host, placement, steps))
 
     def collect(self) -> bool:
-        """Whether any reading has arrived. It never waits for one."""
+        """Add the readings that have reached the host, without waiting. Return whether any had."""
         before = len(self._on_the_way)
         while self._on_the_way and self._on_the_way[0][0].query():
             _, counts, placement, steps = self._on_the_way.popleft()

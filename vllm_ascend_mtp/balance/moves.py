@@ -20,15 +20,18 @@ class Place(NamedTuple):
     rank: int
     slot: int
     is_new: bool = False
-    """It means the expert that has arrived for the slot, and not the one that is leaving it."""
+    """Whether this is the expert that has arrived for the slot, rather than the one leaving it."""
 
 
 Round = list[tuple[Place, Place]]
-"""Sources and targets. A rank sends at most one expert, and receives at most one."""
+"""Pairs of source and target. In one round, a rank sends and receives at most one expert."""
 
 
 def rounds_between(old: np.ndarray, new: np.ndarray, ranks: int) -> list[Round]:
-    """A rank passes on what it has received, so a hot expert's copies double with each round."""
+    """Plan the transfers.
+
+    Ranks forward what they receive, so an expert's copies double per round.
+    """
     each, holders = len(old) // ranks, defaultdict(list)
     for slot, expert in enumerate(old.tolist()):
         holders[expert].append(Place(*divmod(slot, each)))
@@ -50,14 +53,17 @@ def rounds_between(old: np.ndarray, new: np.ndarray, ranks: int) -> list[Round]:
 
 
 def stacks_of(experts: torch.nn.Module) -> list[Tensor]:
-    """Weights, scales and biases, each with a row for each slot. Int4 was tiled as bytes."""
+    """The weights, scales and biases, each indexed by slot.
+
+    Int4 is viewed as int8, as when tiled.
+    """
     stacks = [parameter.data for parameter in experts.parameters()]
     return [stack.view(torch.int8) if stack.dtype == torch.int32 else stack for stack in stacks]
 
 
 def move(stack: Tensor, rounds: list[Round], group: GroupCoordinator, keep: bool = True) -> None:
-    """It takes up to twice the stack's memory. Without `keep` it costs as much, to no effect."""
-    # One expert cannot be cut out of tiles, and HCCL would copy all of them to send it.
+    """Apply `rounds` to a stack, using up to twice its memory. `keep=False` is a dry run."""
+    # One expert cannot be sliced from an NZ tensor, and HCCL would copy the whole stack to send it.
     plain = to_nd(stack) if is_nz(stack) else stack
     arrived: dict[int, Tensor] = {}
     for sends in rounds:

@@ -1,7 +1,7 @@
-"""Which expert each slot holds, and how even that makes a load.
+"""Which expert each slot holds, and how evenly that spreads a load.
 
-A placement is `[layers, slots]` of experts, and a load `[layers, experts]` of tokens. The slots are
-dealt to the ranks in equal runs. The MTP layer comes last.
+A placement is `[layers, slots]` of expert ids, and a load is `[layers, experts]` of token counts.
+Each rank has an equal, contiguous range of the slots. The MTP layer comes last.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     slots: int
     ranks: int
     target_layers: int
-    """Those with experts."""
+    """The number of the target's layers that have experts."""
     draft_layers: int
 
     @property
@@ -50,19 +50,20 @@ def by_rank(load: np.ndarray, placement: np.ndarray, ranks: int) -> np.ndarray:
 
 
 def imbalance(ranks_loads: np.ndarray) -> float:
-    """The busiest rank's load over the mean. Each layer waits for its own busiest."""
+    """The busiest rank's load over the mean, taking the busiest rank of each layer separately."""
     mean = ranks_loads.mean(-1).sum()
     return float(ranks_loads.max(-1).sum() / mean) if mean else 1.0
 
 
 def balanced(load: np.ndarray, old: np.ndarray, ranks: int) -> np.ndarray:
-    """By vLLM's policy. An expert that stays on its rank keeps its slot."""
+    """A new placement from vLLM's policy. An expert that stays on its rank keeps its slot."""
     import torch
     from vllm.distributed.eplb.policy import EplbStats
     from vllm.distributed.eplb.policy.default import DefaultEplbPolicy
 
     policy = DefaultEplbPolicy()
-    # As one node: no exchange of ours gains by keeping a routing group's experts together.
+    # Treat all ranks as one node, since no exchange here gains from keeping a routing group
+    # together.
     new = policy.rebalance_experts(EplbStats(torch.tensor(load), old.shape[1], 1, 1, ranks)).numpy()
     parted = [
         _part_copies(tokens, held.reshape(ranks, -1))
@@ -72,7 +73,10 @@ def balanced(load: np.ndarray, old: np.ndarray, ranks: int) -> np.ndarray:
 
 
 def _part_copies(tokens: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Two copies on one rank spread nothing, and vllm-ascend refuses a file that has them."""
+    """Separate copies of an expert that share a rank.
+
+    They balance nothing, and vllm-ascend refuses a placement file that has them.
+    """
     for rank, own in enumerate(held):
         for slot in range(1, len(own)):
             if (expert := own[slot]) not in own[:slot]:

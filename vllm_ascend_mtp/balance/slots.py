@@ -25,10 +25,13 @@ _LONGEST_CYCLE = 240
 
 
 class Slots:
-    """Tokens take turns at an expert's copies. The table has a row of slots for each turn."""
+    """Maps expert ids to slots, spreading tokens round-robin over an expert's copies.
+
+    The table has one row of slots for each turn of the round-robin.
+    """
 
     def __init__(self, config: VllmConfig, layer: int | None, device: torch.device) -> None:
-        """`layer` counts those with experts. The start-up check's is none of them."""
+        """`layer` is an index among the MoE layers, or None for the kernel check's test layer."""
         layout, settings = layout_of(config), BalanceSettings.of(config)
         self.layer, self._experts = layer, layout.experts
         most_copies = 1 + layout.slots - layout.experts
@@ -39,12 +42,12 @@ class Slots:
         self.assign(layout.in_order()[0] if layer is None else starting_placement(config)[layer])
 
     def reserve(self, tokens: int) -> None:
-        """For turns up to this one."""
+        """Allocate the table offsets that `choose` needs for this many tokens."""
         starts = np.arange(tokens, dtype=np.int32)[:, None] % self._cycle * self._experts
         self._row_starts = torch.from_numpy(starts).to(self._table.device)
 
     def assign(self, held: np.ndarray) -> None:
-        """In place and in the stream's order, so the graphs see it from the next step on."""
+        """Update the table in place, in stream order, so graphs use it from the next step on."""
         self.held = held
         copies, by_expert = np.bincount(held), np.argsort(held, kind="stable")
         turns = np.arange(self._cycle)[:, None] % copies
@@ -52,7 +55,7 @@ class Slots:
         async_tensor_h2d(torch.from_numpy(table.ravel()), out=self._table)
 
     def choose(self, ids: Tensor, first_turn: int) -> Tensor:
-        """The slots for `[tokens, top k]` experts. Ranks that share tokens must share turns."""
+        """Map `[tokens, top k]` expert ids to slots. Ranks must agree on a shared token's turn."""
         if self._is_identity:
             return ids
         if self._cycle > 1:
@@ -61,7 +64,7 @@ class Slots:
 
 
 class PlacedExperts(RoutedExperts):
-    """vLLM's loaders know only the default order, and stop at an expert's first copy on a rank."""
+    """Loads experts by a placement. vLLM assumes the default order, and one copy per rank."""
 
     slots: Slots | None = None
 
@@ -76,7 +79,7 @@ class PlacedExperts(RoutedExperts):
             self.load_as(self.slots.held)
 
     def load_as(self, held: np.ndarray) -> None:
-        """The experts that loading puts in all ranks' slots."""
+        """Set which experts this rank loads, given the layer's placement across all ranks."""
         self._loaded = held.reshape(self.moe_config.ep_size, -1)[self.moe_config.ep_rank].tolist()
 
     @override
@@ -86,7 +89,7 @@ class PlacedExperts(RoutedExperts):
         return self._loaded.index(expert_id) if expert_id in self._loaded else -1
 
     def fill_further_copies(self) -> None:
-        """After loading, and before the weights are tiled."""
+        """Copy each expert to its other slots on this rank, after loading and before tiling."""
         stacks = [each for name, each in self.named_parameters() if name.startswith(("w13", "w2"))]
         for slot, expert in enumerate(self._loaded if self.slots else ()):
             if (first := self._loaded.index(expert)) != slot:

@@ -15,7 +15,7 @@ _CHOICES = "chosen_slots"
 
 
 def note(layer: int | None, slots: Tensor) -> None:
-    """The slots that this rank's own tokens chose. It launches nothing."""
+    """Remember which slots this rank's tokens chose, for `Tally.add`. This launches nothing."""
     if layer is not None and is_forward_context_available():
         get_forward_context().additional_kwargs.setdefault(_CHOICES, {})[layer] = slots
 
@@ -29,7 +29,7 @@ class Tally:
             for first, layers in models.items()
             if layers
         }
-        """By a model's first layer."""
+        """The target's and the drafter's counts, each keyed by the index of its first layer."""
         self._weight = torch.zeros(1, dtype=torch.int32, device=device)
         self._is_on = False
         is_split = splits_tokens_for_experts(config)
@@ -38,13 +38,16 @@ class Tally:
         self._has_own_tokens = is_split or ranks.rank_in_group == 0
 
     def switch(self, on: bool) -> None:
-        """It is off until the first step, so that no warm-up counts."""
+        """Turn counting on or off.
+
+        It is off until the first step, so that warm-up is not counted.
+        """
         if on != self._is_on:
             self._weight.fill_(int(on and self._has_own_tokens))
             self._is_on = on
 
     def add(self, context: ForwardContext, is_real: Tensor) -> None:
-        """After a pass in `context`. `is_real` tells its tokens from its padding."""
+        """Count the pass that has just run in `context`. `is_real` is false for padding tokens."""
         if (by_layer := context.additional_kwargs.pop(_CHOICES, None)) is None:
             return
         weights = is_real.int() * self._weight
@@ -57,7 +60,7 @@ class Tally:
         self._counts[min(by_layer)].scatter_add_(1, slots.flatten(1).long(), weights.flatten(1))
 
     def take(self) -> Tensor:
-        """`[layers, slots]` since the last call."""
+        """Return the `[layers, slots]` counts since the last call, and reset them."""
         taken = torch.cat(list(self._counts.values()))
         for counts in self._counts.values():
             counts.zero_()

@@ -1,4 +1,7 @@
-"""Copies cache blocks. vLLM would index each layer's strided cache, which an NPU copies whole."""
+"""Copies KV cache blocks.
+
+vLLM indexes each layer's strided cache, for which an NPU would copy the entire cache.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +16,7 @@ from vllm_ascend_mtp.compat.zeroer import ZEROED_AT_A_TIME, BlockZeroer
 
 
 class _BlockCopier(BlockZeroer):
-    """It moves the pages that the zeroer has mapped, so two operators serve many layers."""
+    """Reuses the zeroer's page layout, so that one gather and one scatter cover many layers."""
 
     def copy(self, pairs: Sequence[KVCacheBlockCopy]) -> None:
         for pool in self._pools:
@@ -28,7 +31,7 @@ class _BlockCopier(BlockZeroer):
 
 
 _copiers = WeakTensorKeyDictionary()
-"""By the first layer's cache."""
+"""One copier for each model, keyed by its first layer's cache."""
 
 
 def copy_kv_cache_blocks_inplace(

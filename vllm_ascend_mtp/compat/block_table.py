@@ -1,4 +1,4 @@
-"""The block table, on the device and on the host. vLLM reaches its own through raw pointers."""
+"""Block tables with a copy on the host. vLLM's own are written through raw pointers, by Triton."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from vllm_ascend_mtp.config.limits import WIDE_HEAD_BLOCK_SIZE
 
 
 class MirroredBlockTables(BlockTables):
-    """Attention reads a row up to a bound on its length, and multiplies what it hides by zero.
+    """A block table whose unused entries always point to the null block.
 
-    So past a request's own blocks its row holds the null block 0, and no block keeps what a former
-    owner left in it, which may be NaN.
+    Attention reads up to a bound on a request's length, and multiplies masked entries by zero. It
+    must therefore never reach a block with a previous owner's data, which may hold NaN.
     """
 
     @override
@@ -57,9 +57,9 @@ class MirroredBlockTables(BlockTables):
     def take_blocks_to_zero(
         self, indices: np.ndarray, computed: np.ndarray, prefilled: np.ndarray
     ) -> list[int]:
-        """The new blocks that hold no `computed` token, and that this step's prompts do not fill.
+        """Return the new blocks that hold no `computed` token, and that this step does not fill.
 
-        vLLM's own list omits those that wait for a prefill server, which need not send them all.
+        vLLM's own list omits blocks that wait for a KV transfer, which may not fill all of them.
         """
         if not self._first_new:
             return []
@@ -77,7 +77,7 @@ class MirroredBlockTables(BlockTables):
 
 
 class HybridBlockTables(MirroredBlockTables):
-    """Attention's table in the operator's smaller blocks, and one for all groups of states."""
+    """A hybrid model's tables: attention's, in the operator's smaller blocks, and the states'."""
 
     @override
     def __init__(
@@ -96,7 +96,7 @@ class HybridBlockTables(MirroredBlockTables):
         )
         shape = max_num_reqs, max_num_blocks_per_group[1], len(block_sizes) - 1
         self.states_on_host = np.zeros(shape, np.int32)
-        """`[requests, columns, groups]`. Columns that vLLM has taken back keep their old ids."""
+        """`[requests, columns, groups]`. Columns whose blocks vLLM has freed keep their old ids."""
         self._states = StagedWriteTensor((shape[0], shape[1] * shape[2]), torch.int32, device)
         self._columns = np.zeros(max_num_reqs, np.int64)
 

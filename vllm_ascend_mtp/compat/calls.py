@@ -1,7 +1,7 @@
-"""Stands between a running engine and the calls that manage it, so that none can break it.
+"""Guards the management calls of a running engine, so that an unsupported one cannot break it.
 
-A refusal has to come from the engine's core. By the time that a worker is asked to sleep, the
-core has aborted every request and stopped scheduling.
+The engine core has to do the refusing. By the time that a worker is asked to sleep, for example,
+the core has already aborted every request and stopped scheduling.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,7 @@ ENGINES_OWN = {
     *("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"),
     *("probe_forward", "poll_kv_transfers", "disable_extensible_kv_cache"),
 }
-"""Parts of start-up or of a step, which ruin a worker if they come out of turn."""
+"""Worker methods for start-up and for steps. Calling one at another time corrupts the worker."""
 
 
 def refuse_call(method: str) -> NoReturn:
@@ -62,7 +62,11 @@ class _Failure:
 
 
 def _answer(worker: Any, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """vLLM stops reading at a rank's error, and takes the others' for its next call's replies."""
+    """Run `method` on a worker, and return any error instead of raising it.
+
+    vLLM stops reading replies at the first rank that raises, and then mistakes the other ranks'
+    replies for those of its next call.
+    """
     if isinstance(method, str) and not hasattr(worker, method):
         return _Failure(f"{_OURS}a worker has no method {method!r}. Check its spelling.")
     try:
@@ -82,7 +86,7 @@ def _collective_rpc(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> list[Any]:
-    if not hasattr(engine, "scheduler"):  # It is still starting.
+    if not hasattr(engine, "scheduler"):  # The engine is still starting.
         return stock(engine, method, timeout, args, kwargs)
     if method in UNSUPPORTED:
         refuse_call(method)
@@ -90,7 +94,8 @@ def _collective_rpc(
         refuse(f"{method} is the engine's own call", "Leave it to the engine")
     if changes_weights := method in ("reload_weights", "reset_weights"):
         _require_rest(engine, method)
-        timeout = None  # Ranks that went on alone would leave the old weights' cache in use.
+        # After a timeout, the weights would still change but the cache would not be reset.
+        timeout = None
     answers = stock(engine, _answer, timeout, (method, args, kwargs or {}))
     for answer in answers:
         if isinstance(answer, _Failure):
@@ -119,7 +124,7 @@ def _profile(stock: Any, engine: EngineCore, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _call_utility(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """An error loses its type on the way, and the server would answer a refusal with a 500."""
+    """Raise a refusal as ValueError. RPC drops its type, and the server would return a 500."""
     try:
         return await stock(*args, **kwargs)
     except Exception as error:
@@ -154,6 +159,6 @@ def guard_calls() -> None:
         *("add_lora", "remove_lora", "list_loras", "pin_lora"),
     ):
         _wrap(EngineCore, method, _refusing(method))
-    # It would replace the server's metrics before it found out.
+    # vLLM would replace the server's metrics before the call failed.
     _wrap(AsyncLLM, "scale_elastic_ep", _refusing("scale_elastic_ep"))
     _wrap(AsyncMPClient, "_call_utility_async", _call_utility)

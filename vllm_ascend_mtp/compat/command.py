@@ -1,4 +1,4 @@
-"""Checks of a command that must come before vLLM's own, which offer the platform no hook."""
+"""Checks of the command line that must run before vLLM's own, where the platform has no hook."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _DRAFTING = '{"method": "mtp", "num_speculative_tokens": 3}'
 
 
 def check_files_first() -> None:
-    """This call is the first to read the model's folder."""
+    """Check the model's files before vLLM first reads them."""
     stock = arg_utils.maybe_override_with_speculators
 
     def check_and_override(*, model: str, tokenizer: str | None, **more: Any) -> Any:
@@ -29,7 +29,7 @@ def check_files_first() -> None:
 
 
 def require_a_count_of_drafts() -> None:
-    """vLLM compares the count with 1 before it gives it a default."""
+    """Require `num_speculative_tokens`, which vLLM compares with 1 before it sets a default."""
     stock = MTPSpeculatorConfig.adapt_draft_model_config.__func__
 
     def adapt(cls: type, spec: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Patches of vLLM outside its workers: in the engine's core, and in the server's client of it."""
+"""Patches to vLLM's engine core, and to the API server's client for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ class StepStats(CUDAGraphStat):
 
 
 def widen_graph_statistics() -> None:
-    """They are the one part of a step's output that reaches the server's loggers untouched."""
+    """Carry our statistics in `cudagraph_stats`, which alone reaches the loggers unchanged."""
     SchedulerStats.__annotations__["cudagraph_stats"] = StepStats | None
 
 
 def extend_scheduler(extended: Callable[[type, VllmConfig], type]) -> None:
-    """`scheduler_cls` names one class, so features that each set it would exclude each other."""
+    """Wrap the choice of scheduler, since `scheduler_cls` cannot combine several features."""
     stock = SchedulerConfig.get_scheduler_cls
 
     def get_scheduler_cls(config: SchedulerConfig) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def extend_scheduler(extended: Callable[[type, VllmConfig], type]) -> None:
 
 
 def gather_every_ledger() -> None:
-    """Under DP, vLLM passes on only the first engine's answers to a call."""
+    """Collect the ledgers of all DP engines. vLLM returns only the first engine's RPC results."""
     stock = AsyncMPClient.collective_rpc_async
 
     async def call(client: AsyncMPClient, method: Any, *args: Any, **kwargs: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Flags that vLLM would refuse first: without their names, or by asking for yet another flag."""
+"""Refuses unsupported flags early. vLLM's own errors omit the flag, or ask for another one."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""Tensor forms of the Triton kernels that vLLM's Model Runner V2 launches.
+"""PyTorch replacements for the Triton kernels that vLLM's Model Runner V2 launches.
 
-None of them waits for the device or loops over requests. Most replace the Python function
-around a kernel, and keep its parameter names because callers pass keywords. Where the launch
-sits in a method, they replace the kernel and take its arguments in order.
+None of them waits for the device or loops over requests. Most replace the Python function around a
+kernel, and keep its parameter names because callers pass keywords. Where a method launches the
+kernel directly, they replace the kernel and take its arguments in order.
 """
 
 from collections.abc import Callable

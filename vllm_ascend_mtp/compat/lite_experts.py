@@ -1,4 +1,4 @@
-"""vLLM's GLM-4 Lite gives its experts the redundant slots, but never says that balance is on."""
+"""vLLM's GLM-4 Lite allocates redundant experts, but does not pass `enable_eplb` to its layers."""
 
 from typing import Any
 

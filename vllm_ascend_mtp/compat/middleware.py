@@ -1,4 +1,4 @@
-"""vLLM takes middleware only from its command line, or from plugins that the user must name."""
+"""Adds HTTP middleware, which vLLM otherwise loads only if the user names it or its plugin."""
 
 import sys
 from typing import Any
@@ -7,10 +7,10 @@ _added: list[type] = []
 
 
 def add_middleware(middleware: type) -> None:
-    """Inside vLLM's own, so it sees no request that lacks the API key."""
+    """Add it inside vLLM's own middleware, so that it sees only authenticated requests."""
     app: Any = sys.modules.get("vllm.entrypoints.launchers.app")
     if app is None or middleware in _added:
-        return  # This process serves no HTTP, or has it already.
+        return  # This process serves no HTTP, or already has the middleware.
     _added.append(middleware)
     stock = app.init_entrypoints_middleware
 

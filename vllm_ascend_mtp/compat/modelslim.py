@@ -1,4 +1,4 @@
-"""Reads the `config.json` of a ModelSlim checkpoint, which vLLM judges before any hook runs."""
+"""Corrects a ModelSlim checkpoint's `config.json`, which vLLM validates before any hook runs."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ _MINDIE_DEEPSEEK = "deepseekv2"
 
 
 def let_the_description_decide() -> None:
-    """A `quantization_config` beside a description is MindIE's, or left from an FP8 original."""
+    """Drop `quantization_config` from config.json if there is a ModelSlim description file.
+
+    In such a checkpoint, the entry is either meant for MindIE or left over from an FP8 original.
+    """
     stock = HFConfigParser.parse
 
     def parse(

@@ -1,4 +1,4 @@
-"""vLLM's runner builds a manager for PCP. The pipeline splits prompts itself, and drops it."""
+"""A stand-in for vLLM's PCP manager, which goes unused because the plugin splits prompts itself."""
 
 from typing_extensions import override
 from vllm.config import VllmConfig

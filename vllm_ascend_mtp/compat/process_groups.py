@@ -1,8 +1,8 @@
-"""What vLLM's process groups have no hook for: their HCCL buffers, and a layer's choice of one.
+"""Sizes the HCCL buffers of vLLM's process groups, and builds layers for a group other than TP's.
 
-Each communicator keeps twice its buffer's size in device memory.
-HCCL_BUFFSIZE is what the dispatch operators read, so it is set for them unless the user has set it.
-vLLM's groups each get a smaller size of their own, through their options.
+Each communicator takes twice its buffer size in device memory. The dispatch operators read
+HCCL_BUFFSIZE, so it is set to what they need unless the user has set it. vLLM's groups each get a
+smaller size through their own options.
 """
 
 import os
@@ -24,12 +24,12 @@ SMALLEST_BUFFER_MB = 50
 
 
 def as_tp_group(group: GroupCoordinator | None) -> AbstractContextManager[Any]:
-    """A layer that is built in here takes its share of the weights by its place in `group`."""
+    """Within this context, new layers shard their weights over `group` instead of the TP group."""
     return patch.object(parallel_state, "_TP", group) if group else nullcontext()
 
 
 def with_buffers(megabytes: int) -> AbstractContextManager[Any]:
-    """The size for each HCCL group that is made in here."""
+    """Within this context, new HCCL groups get buffers of this size."""
     new_group = dist.new_group
 
     def with_options(ranks: list[int], *, backend: str, **more: Any) -> Any:
@@ -58,14 +58,14 @@ def size_hccl_buffers() -> None:
 
 
 def _size_dispatch_buffer(config: VllmConfig) -> None:
-    """The first group comes after the choice of a device, and before any communicator."""
+    """Runs as the first group is created: after the device is set, and before any communicator."""
     dispatch = Dispatch.of(config, torch_npu.npu.get_device_name())
     if dispatch and (tokens := min(dispatch.graph_tokens, dispatch.operator_limit()[0])):
         os.environ.setdefault("HCCL_BUFFSIZE", str(dispatch.buffer_mb(tokens)))
 
 
 def _group_buffer_mb(config: VllmConfig, name: str | None) -> int:
-    """Room for a step's hidden states. A larger message is only slower."""
+    """A buffer size that holds one step's hidden states. Larger messages work, but more slowly."""
     if name == "pp":  # torch_npu sends through a communicator of P2P_HCCL_BUFFSIZE for each pair.
         return SMALLEST_BUFFER_MB
     tokens = config.scheduler_config.max_num_batched_tokens

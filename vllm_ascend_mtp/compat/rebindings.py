@@ -1,4 +1,4 @@
-"""Names that vLLM offers no hook for. Only this package rebinds any in a server."""
+"""Replaces names in vLLM and torch that have no hook. In a server, only `compat` does this."""
 
 import pkgutil
 from typing import Any
@@ -23,28 +23,29 @@ from vllm_ascend_mtp.layers.decoder import AscendDecoderLayer
 from vllm_ascend_mtp.vision.depth import convert_at_any_depth
 
 REBINDINGS: dict[str, object] = {
-    # The runner and its grammar worker reach for CUDA's streams by name.
+    # The model runner and its structured output worker call CUDA's stream API directly.
     "torch.cuda.Stream": torch_npu.npu.Stream,
     "torch.cuda.stream": torch_npu.npu.stream,
     "torch.cuda.current_stream": torch_npu.npu.current_stream,
-    # So does the store connector, for the event that a save waits for.
+    # The store connector creates a CUDA event for each save to wait on.
     "torch.cuda.Event": torch_npu.npu.Event,
-    # vLLM takes pinned memory to mean that the device can address it. An NPU cannot.
+    # vLLM assumes that the device can address pinned host memory, which an NPU cannot.
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
-    # The stock tables are reached through raw pointers, which only Triton can follow.
+    # vLLM's block tables are accessed through raw pointers, which needs Triton.
     "vllm.v1.worker.gpu.model_runner.BlockTables": make_block_tables,
-    # So are the states that it copies between blocks. The pipeline moves them itself.
+    # vLLM also copies recurrent states through raw pointers. The plugin copies them itself.
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState": DefaultModelState,
-    # Its own form takes four uploads and a Triton kernel.
+    # vLLM's version takes four uploads and a Triton kernel.
     "vllm.v1.worker.gpu.buffer_utils.StagedWriteTensor.apply_write": apply_write,
-    # The pipeline samples, and vLLM's sampler would upload what nobody reads.
+    # The plugin samples in its own graphs, so vLLM's sampler would upload unused parameters.
     "vllm.v1.worker.gpu.model_runner.Sampler": StepSampler,
-    # Its own form pads in every layer, by an operator that torchair cannot convert.
+    # vLLM's version pads in every layer, with an operator that torchair cannot convert.
     "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": AscendDecoderLayer,
     "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": AscendDecoderLayer,
-    # Its own layers never pass on that the experts are balanced.
+    # vLLM's version does not pass `enable_eplb` to its experts.
     "vllm.model_executor.models.glm4_moe_lite.Glm4MoeLite": BalancedLiteExperts,
-    # Its own form indexes by a boolean mask, which no graph can hold. They are otherwise the same.
+    # vLLM's Lite layer indexes with a boolean mask, which cannot be captured in a graph. It is
+    # otherwise the same as GLM-4's.
     "vllm.model_executor.models.glm4_moe_lite_mtp.Glm4MoeLiteMultiTokenPredictorLayer.forward": (
         Glm4MoeMultiTokenPredictorLayer.forward
     ),
@@ -52,7 +53,7 @@ REBINDINGS: dict[str, object] = {
 
 
 def refuse_configs_without_mtp_layers() -> None:
-    """vLLM divides by the count of MTP layers before the platform is shown the config."""
+    """Refuse a count of 0 MTP layers, which vLLM divides by before the platform sees the config."""
     stock = MTPSpeculatorConfig.resolve_num_speculative_tokens.__func__
 
     def resolve(cls: type, spec: Any) -> None:
@@ -65,12 +66,15 @@ def refuse_configs_without_mtp_layers() -> None:
 
 
 def replace_prometheus_logger(logger: type) -> None:
-    """A logger given by entry point would load on every platform, and undo --disable-log-stats."""
+    """Replace the class.
+
+    A logger plugin would load on every platform and undo --disable-log-stats.
+    """
     loggers.PrometheusStatLogger = logger
 
 
 def migrate_speculative_configs() -> None:
-    """vLLM refuses a key that it has dropped before the platform is shown the config."""
+    """Migrate early, since vLLM rejects an obsolete key before the platform sees the config."""
     stock = EngineArgs.create_speculative_config
 
     def create(arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
@@ -82,12 +86,12 @@ def migrate_speculative_configs() -> None:
 
 
 def scale_16_bit_images() -> None:
-    """vLLM converts an image as it loads it, before any processor of ours sees its depth."""
+    """vLLM converts an image's bit depth on loading, before our processor sees the image."""
     media.image.convert_image_mode = parse.convert_image_mode = convert_at_any_depth
 
 
 def split_tokens_for_experts() -> None:
-    """vLLM's models can without DP too, but its config derives the switch from the layout."""
+    """Force sequence-parallel MoE. vLLM's models support it without DP, but its config does not."""
     ParallelConfig.use_sequence_parallel_moe = True
 
 

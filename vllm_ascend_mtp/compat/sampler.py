@@ -1,4 +1,4 @@
-"""vLLM's sampler, kept for each request's parameters and for its logits processors."""
+"""vLLM's sampler, reduced to storing the sampling parameters and running logits processors."""
 
 from typing import Any
 
@@ -18,16 +18,16 @@ _STOCK_PROCESSORS = 3
 class _FiltersInGraphs(SamplingStates):
     @override
     def masks_logits(self, req_idx: int) -> bool:
-        """So that `may_mask_logits` says only whether a request has a logits processor."""
+        """False, so that `may_mask_logits` means only that a request has a logits processor."""
         return False
 
     @override
     def apply_staged_writes(self) -> None:
-        """The pipeline uploads these parameters with its rows."""
+        """Do nothing: the step pipeline uploads these parameters together with its rows."""
 
 
 class _FixedTensor(UvaBackedTensor):
-    """vLLM's moves on the device with each upload, so a graph could not read it."""
+    """Keeps one device address for graphs to read. vLLM's version changes it with each upload."""
 
     @override
     def copy_to_uva(self, n: int | None = None) -> torch.Tensor:
@@ -50,7 +50,7 @@ class StepSampler(Sampler):
     @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
-        # Whether a custom processor takes the request shows only together with the others.
+        # `may_mask_logits` does not say which processor applies, so any custom one is assumed to.
         self.has_eager_processor[req_idx] = self.may_mask_logits[req_idx] and bool(
             len(self.logits_processors) > _STOCK_PROCESSORS
             or sampling_params.bad_words_token_ids
@@ -59,7 +59,7 @@ class StepSampler(Sampler):
 
     @override
     def apply_staged_writes(self) -> None:
-        """A dozen uploads for each arrival, which only a batch with such requests reads."""
+        """Upload only if a request needs it, since every new request would cost a dozen uploads."""
         present = np.fromiter(self.req_states.index_to_req_id, np.int64)
         if len(present) and (
             self.may_mask_logits[present].any() or self.get_logprobs_dims(present)

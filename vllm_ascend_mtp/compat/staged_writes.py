@@ -1,4 +1,4 @@
-"""Writes that the host has staged for a device tensor, in three launches at most."""
+"""Applies the staged writes of a `StagedWriteTensor` in at most three launches, without Triton."""
 
 import numpy as np
 from vllm.utils.torch_utils import async_tensor_h2d

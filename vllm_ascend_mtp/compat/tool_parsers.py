@@ -1,7 +1,8 @@
-"""DeepSeek-V3's and V3.1's tool parsers, for steps that yield several tokens.
+"""DeepSeek-V3's and V3.1's tool parsers, adapted to steps that yield several tokens.
 
-While streaming, vLLM's own make one move a call: open a tool call, name it, or add to its
-arguments. They drop whatever else the step brought, such as the words before the call.
+While streaming, vLLM's parsers do one thing per call: open a tool call, name it, or extend its
+arguments. They drop the rest of the delta, such as text before the tool call. These subclasses
+therefore split each delta, and pass on one piece at a time.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class _PieceByPiece(ToolParser):
         return whole if whole.content or whole.tool_calls else None
 
     def _markers(self, text: str) -> list[int]:
-        """They are the only tokens that the parsers look for."""
+        """The token ids of the tool markers in `text`. The parsers look for no other tokens."""
         return [self.vocab[each] for each in re.findall(_MARKER, text) if each in self.vocab]
 
 

@@ -14,7 +14,7 @@ from vllm_ascend_mtp.attention.context import ranges
 from vllm_ascend_mtp.config.limits import LARGEST_SCATTERED_ROW
 
 ZEROED_AT_A_TIME = 8
-"""Blocks. As much memory is kept as zeros."""
+"""How many blocks are zeroed per launch. A buffer of zeros of that size stays allocated."""
 
 
 class BlockZeroer:
@@ -22,7 +22,7 @@ class BlockZeroer:
 
     def __init__(self, caches: Sequence[torch.Tensor], zeros: torch.Tensor) -> None:
         """Each cache is `[blocks, parts, ...]`, and a block's part is contiguous."""
-        # Int8 caches and their scales go by themselves, or their odd sizes would shrink all pages.
+        # Int8 caches and scales get separate pools, or their odd sizes would shrink every page.
         kinds: dict[int, list[torch.Tensor]] = {}
         for cache in caches:
             is_usual = cache.dtype == zeros.dtype and cache.shape[-1] > 1

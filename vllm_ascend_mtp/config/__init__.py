@@ -1,1 +1,1 @@
-"""What users set, what is installed, and what is refused."""
+"""Settings, their validation, and the migration of vllm-ascend's settings."""

@@ -57,7 +57,7 @@ def _ignore(key: str, *reason_and_cost: str) -> None:
 
 
 def _ignore_unknown(key: str, remedy: str) -> None:
-    """These objects change with each release of vllm-ascend, and only tune its speed."""
+    """Warn instead of refusing, since these keys only tune speed and change between releases."""
     _ignore(key, "The plugin does not know it", remedy.removesuffix("."))
 
 

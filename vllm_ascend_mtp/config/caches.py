@@ -1,4 +1,7 @@
-"""Which caches are int8. vllm-ascend's keys become vLLM's flags, and only those are read later."""
+"""Decides which KV caches are int8.
+
+vllm-ascend's keys are translated to vLLM's flags here, and later code reads only the flags.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ logger = init_logger("vllm.ascend_mtp")
 INT8 = "int8"
 INT8_BLOCK_SIZE = 128
 MOST_INT8_QUERIES = 16
-"""Of one request, in attention over dense MLA's int8 cache."""
+"""The most query tokens per request that attention over dense MLA's int8 cache accepts."""
 _MOST_INT8_SELECTED = 2048
 _LATENT_FLAG, _INDEXER_FLAG = "--kv-cache-dtype", "--attention-config.indexer_kv_dtype"
 
@@ -51,13 +54,13 @@ def has_int8_indexers(config: VllmConfig) -> bool:
 
 
 def is_int8_indexer(config: VllmConfig, attention: str) -> bool:
-    """A checkpoint that marks some indexers as fit for int8 means only those."""
+    """Whether this layer's indexer is int8. If the checkpoint marks any, only those are."""
     marked = getattr(_description(config), "int8_indexers", None)
     return has_int8_indexers(config) and (not marked or attention in marked)
 
 
 def is_scaled_latent(config: VllmConfig, attention: str) -> bool:
-    """Whether a dense layer of the target is int8. Dummy weights come with every scale."""
+    """Whether this dense MLA layer's cache is int8. With dummy weights, every layer has a scale."""
     scaled = getattr(_description(config), "scaled_caches", None)
     return has_int8_latents(config) and (not scaled or attention in scaled)
 

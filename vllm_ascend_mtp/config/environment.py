@@ -6,7 +6,8 @@ from importlib import metadata
 
 REQUIRED_VERSIONS = {"vllm": "0.35.0", "torch": "2.14.0"}
 TORCH_NPU_VERSION = "2.14.0"
-# As vLLM requires them. It imports each, and the default build of each links CUDA's torch.
+# The versions that vLLM requires. It imports all of these, and their default builds link against
+# the CUDA build of torch.
 CPU_BUILDS = {
     "torch": "torch==2.14.0",
     "torchvision": "torchvision==0.29.2",
@@ -47,7 +48,7 @@ def check_torch_npu() -> None:
 
 
 def load_error(library: str) -> BaseException | None:
-    """None if it loads, or is not installed."""
+    """Return the error from importing `library`, or None if it imports or is not installed."""
     try:
         importlib.import_module(library)
     except Exception as error:
@@ -57,7 +58,7 @@ def load_error(library: str) -> BaseException | None:
 
 
 def cpu_installation(*libraries: str) -> str:
-    """Unless it is forced, pip keeps a CUDA build of the same version."""
+    """The advice to install CPU builds. Without --force-reinstall, pip would keep a CUDA build."""
     wanted = " ".join(CPU_BUILDS[name] for name in libraries)
     return (
         f"Install the CPU build: `pip install --force-reinstall --no-deps {wanted}`, "

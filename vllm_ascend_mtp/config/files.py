@@ -1,4 +1,4 @@
-"""Finds the model's files that vLLM would refuse without a cause, drop, or misread."""
+"""Checks the model's files for faults that vLLM would ignore, misread or report unclearly."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _NUMBERS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_
 
 
 def check_files(folder: str, names: Iterable[str]) -> None:
-    """A name that is no folder here, such as a hub's, has nothing to check."""
+    """Check those of `names` that exist. Nothing is checked for a model given by its hub id."""
     for file in (Path(folder, name) for name in names):
         if os.path.lexists(file):
             check_file(file)
@@ -65,7 +65,11 @@ def fault_of(file: Path) -> tuple[str, str] | None:
 
 
 def _fault_of_defaults(file: Path, entries: dict[str, Any]) -> tuple[str, str] | None:
-    """An end token in quotes never ends a request, and any other text fails each request."""
+    """Check the types in generation_config.json.
+
+    With a string as `eos_token_id` no request stops, and with one as a sampling default every
+    request fails.
+    """
     ends = entries.get("eos_token_id")
     if ends is not None and any(
         type(n) is not int for n in (ends if type(ends) is list else [ends])

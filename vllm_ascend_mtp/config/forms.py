@@ -1,4 +1,4 @@
-"""The fused forms that have a plain one behind them, and which of them this device has failed."""
+"""The fused operators that have a plain fallback, and those that failed the kernel check."""
 
 from enum import StrEnum
 
@@ -19,4 +19,4 @@ class Form(StrEnum):
 
 
 withdrawn: dict[Form, str] = {}
-"""With the reason for each. A process has one device, whose check fills this before any layer."""
+"""Why each failed form is disabled. The kernel check fills this before the model is built."""

@@ -4,8 +4,8 @@ MAX_DRAFT_TOKENS = 15
 GQA_HEAD_SIZES = 128, 256
 BLOCK_SIZES = range(16, 1025, 16)
 WIDE_HEAD_BLOCK_SIZE = 128
-"""Heads of 256 need blocks of a multiple of this, up to 512."""
-# A row must fit a vector core's buffer twice over (scatter_nd_update_no_sort.h).
+"""With a head size of 256, the block size must be a multiple of this, and at most 512."""
+# Two rows must fit in a vector core's buffer (scatter_nd_update_no_sort.h).
 LARGEST_SCATTERED_ROW = 8192
 # CANN 9.1.0's gather computes its offsets in int32.
 MAX_CACHE_ELEMENTS = 2**31 - 1
@@ -26,4 +26,4 @@ MAX_RECURRENT_TOKENS = 8
 DELTA_RULE_LIMITS = {"value heads a rank": 64, "values a head": 128, "keys a head": 128}
 CHUNKED_WORKSPACE_BYTES, CHUNKED_WORKSPACE_BYTES_A_HEAD = 36 << 20, 9 << 20
 COPIED_STATE_BYTES = 128 << 20
-"""At a time, between a request's slots."""
+"""The most bytes of recurrent state that are copied between slots at a time."""

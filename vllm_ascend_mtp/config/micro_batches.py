@@ -1,4 +1,7 @@
-"""Takes `--enable-dbo` over from vLLM, whose own micro-batches need threads and CUDA's exchange."""
+"""Translates `--enable-dbo` into the plugin's own micro-batching.
+
+vLLM's implementation needs threads and CUDA's all-to-all kernels.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,7 @@ def configure_micro_batches(config: VllmConfig) -> None:
 
 
 def micro_batched_sizes(config: VllmConfig, sizes: list[int]) -> set[int]:
-    """Of the graphs' row counts, those at which a step without prompts runs in halves."""
+    """The graph sizes, in rows, at which a decode step runs as two micro-batches."""
     tokens, width = Settings.of(config).micro_batch_tokens, 1 + config.num_speculative_tokens
     most = config.scheduler_config.max_num_seqs
     return {size for size in sizes if 0 < tokens <= size * width and 2 <= size <= most}

@@ -1,7 +1,7 @@
-"""Takes a command that was written for vllm-ascend or for CUDA through the table.
+"""Applies the migration table to a command line that was written for vllm-ascend or for CUDA.
 
-A setting that is ignored or built in is recorded and then removed, so that no later process of the
-server meets it.
+A setting that is ignored or built in is recorded and then removed, so that the server's other
+processes never see it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _THEIRS = re.compile("VLLM_ASCEND_(?!MTP_)")
 
 
 def migrate_environment() -> None:
-    """vLLM does this first, whenever it reads a command."""
+    """Start a new record, since this is the first hook that vLLM calls for each command line."""
     from vllm import envs
 
     pending.clear()
@@ -42,14 +42,14 @@ def migrate_environment() -> None:
     for name in given.keys() - sift(Place.ENVIRONMENT, given).keys():
         del os.environ[name]
     for name in os.environ:
-        if name in rules:  # Or vLLM reports it as unknown.
+        if name in rules:  # Otherwise vLLM warns that it is unknown.
             envs.environment_variables.setdefault(name, partial(os.getenv, name))
         elif _THEIRS.match(name) and (close := closest(name, rules)):
             logger.warning("%s is unknown. Did you mean %s?", name, close)
 
 
 def migrate_arguments(arguments: EngineArgs) -> None:
-    """These would stop vLLM before the platform is shown the config."""
+    """Handle the arguments on which vLLM would fail before the platform sees the config."""
     if (transfer := arguments.kv_transfer_config) is not None:
         listed = transfer.get_from_extra_config("connectors", [])
         if not isinstance(listed, list | tuple) or any(type(each) is not dict for each in listed):
@@ -92,7 +92,7 @@ def _variables() -> dict[str, str]:
 
 
 def _aloud_once(process: EngineArgs | ParallelConfig) -> AbstractContextManager[None]:
-    """Each of several API servers reads the command line again, after their launcher."""
+    """Silence the log in API server processes, which parse the launcher's command line again."""
     repeats = process._api_process_count > 1 and process._api_process_rank >= 0
     return suppress_logging(logging.WARNING) if repeats else nullcontext()
 

@@ -26,24 +26,24 @@ def is_sparse(model: ModelConfig) -> bool:
 
 
 def is_recurrent(model: ModelConfig) -> bool:
-    """vLLM knows this only of the models that it has classes for."""
+    """Also reads `layer_types`, since vLLM's flags cover only models that it has classes for."""
     kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
     return model.is_hybrid or model.is_attention_free or bool(kinds & _RECURRENT_LAYERS)
 
 
 def gqa_head_size(size: int) -> int:
-    """What the attention operator is given: narrower heads are padded."""
+    """The head size that the attention operator sees. Narrower heads are padded up to it."""
     return next((padded for padded in GQA_HEAD_SIZES if padded >= size), size)
 
 
 def ranks_of_a_stage(config: VllmConfig) -> int:
-    """Those that share a layer's experts. Without a pipeline, that is every rank."""
+    """The number of ranks in one pipeline stage, which share each layer's experts."""
     parallel = config.parallel_config
     return parallel.world_size_across_dp // parallel.pipeline_parallel_size
 
 
 def why_experts_stay(config: VllmConfig) -> str | None:
-    """None where they can be balanced."""
+    """The reason why the experts cannot be balanced, or None if they can."""
     model = config.model_config
     if not (model.is_moe and hasattr(model.hf_text_config, "first_k_dense_replace")):
         return "It needs a DeepSeek or a GLM with experts"
@@ -53,13 +53,13 @@ def why_experts_stay(config: VllmConfig) -> str | None:
 
 
 def expert_slots(config: VllmConfig) -> int:
-    """A layer's experts, and their redundant copies."""
+    """The number of physical experts in a layer, including the redundant copies."""
     redundant = config.parallel_config.eplb_config.num_redundant_experts
     return config.model_config.get_num_experts() + redundant
 
 
 def splits_tokens_for_experts(config: VllmConfig) -> bool:
-    """Whether each TP rank routes its own share. vLLM's GLM-4 models never do."""
+    """Whether the MoE layers are sequence-parallel. vLLM's GLM-4 models never are."""
     model, parallel = config.model_config, config.parallel_config
     if model.hf_text_config.model_type.startswith("glm4_moe"):
         return False

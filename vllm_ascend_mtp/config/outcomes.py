@@ -1,4 +1,4 @@
-"""What can become of another plugin's setting, and the record of what did."""
+"""The possible outcomes of a vllm-ascend or CUDA setting, and the record of those applied."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class Rule(NamedTuple):
     note: str
     """What happens, or what to use for a refused setting."""
     cost: str = ""
-    """Of ignoring the setting, or of honouring one that is better removed."""
+    """The cost of ignoring the setting, or of honouring one that is better removed."""
     becomes: str = ""
-    """The key of `--additional-config` that takes the value. A dot leads into an object."""
+    """The key of `--additional-config` that receives the value. A dot separates nested keys."""
     kind: Kind | None = None
-    """What a value that was given as text stands for."""
+    """The type that the value is converted to, since it may be given as a string."""
     is_lenient: bool = False
-    """An earlier release started whatever the value, so one that cannot be read is ignored."""
+    """Ignore an invalid value instead of refusing it, because an earlier release accepted any."""
 
     @property
     def text(self) -> str:
@@ -71,7 +71,10 @@ class Entry(NamedTuple):
 
 
 pending: list[Entry] = []
-"""Of the command that this process is reading, part of which comes before there is a config."""
+"""The entries for the current command line.
+
+Some are recorded before a config exists to hold them.
+"""
 
 _LINES = {
     "honoured": (logging.WARNING, "Honouring %s in %s. %s."),

@@ -1,4 +1,4 @@
-"""Where `--pipeline-parallel-size` is accepted: on a prefill server, whose steps need no graph."""
+"""Checks pipeline parallelism. Only a prefill server supports it, as its steps need no graph."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def configure_pipeline(config: VllmConfig) -> None:
         ),
         (model.is_multimodal_model, "a model that takes images", "--pipeline-parallel-size"),
         (
-            # vLLM's handler returns a step's tokens at the pace of that scheduler alone.
+            # vLLM returns a pipeline's sampled tokens on a schedule that only the async scheduler
+            # follows.
             not config.scheduler_config.async_scheduling,
             "synchronous scheduling",
             "--no-async-scheduling",
@@ -64,7 +65,7 @@ def require_prefill_server(transfer: KVTransferConfig | None) -> None:
 
 
 def _check_partition(model: ModelConfig, stages: int) -> None:
-    """vLLM would first read the partition in the workers, and accepts a stage without layers."""
+    """Check the partition early. vLLM reads it only in the workers, and accepts an empty stage."""
     from vllm.distributed.utils import get_pp_indices
     from vllm.logger import suppress_logging
 

@@ -1,7 +1,8 @@
-"""Turns `AscendStoreConnector`'s settings into those of vLLM's store, beside any hand-over.
+"""Translates `AscendStoreConnector`'s settings into those of vLLM's Mooncake store connector.
 
-A server with a pool has one outer connector. It keeps the hand-over's role and settings, so that
-the rest of the plugin need not know of the pool. Without a hand-over its role is `kv_both`.
+A server with a pool has one outer connector, which holds the pool and any P/D connector. It takes
+the P/D connector's role and settings, so that the rest of the plugin can ignore the pool. Without a
+P/D connector its role is `kv_both`.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def hands_over(config: VllmConfig) -> bool:
 
 
 def add_pool(config: VllmConfig, given: dict[str, Any]) -> None:
-    """`given` is the pool's entry in the command. The config holds only the hand-over, if any."""
+    """Add the pool connector that `given` describes to a config with at most a P/D connector."""
     extra = given.get("kv_connector_extra_config") or {}
     if reason := _why_not(config, extra) or _fault_of_the_file():
         record(Place.CONNECTORS, POOL, ignored(reason, WITHOUT_A_POOL))
@@ -57,7 +58,7 @@ def add_pool(config: VllmConfig, given: dict[str, Any]) -> None:
         "save_decode_cache": consumes and kept.get("consumer_is_to_put", False),
         "lookup_async": True,  # A slow master must not hold up the running requests.
         "lookup_rpc_port": uuid.uuid4().hex[:12],  # It only names a local socket.
-        # A device's memory can be registered with one engine of a process.
+        # A process can register device memory with only one transfer engine.
         "reuse_pd_transfer_engine": config.kv_transfer_config is not None,
     }
     pool = {

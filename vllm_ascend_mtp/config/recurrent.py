@@ -1,4 +1,4 @@
-"""What a model with recurrent layers needs of the config, and what it cannot run with."""
+"""Checks and adjusts the config of a model with recurrent (linear attention) layers."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _MODEL_TYPES = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 
 
 class StateShapes(NamedTuple):
-    """What one recurrent layer keeps of a request on one TP rank, in bf16."""
+    """The shapes of one request's bf16 state, in one recurrent layer on one TP rank."""
 
     matrices: tuple[int, int, int]
-    """The delta rule's: `[value heads, value size, key size]`."""
+    """The delta rule's state: `[value heads, value size, key size]`."""
     window: tuple[int, int]
     """The short convolution's last inputs: `[kernel size - 1, channels]`."""
 
@@ -45,7 +45,7 @@ class StateShapes(NamedTuple):
 
 
 def attention_block_size(config: VllmConfig) -> int:
-    """A block that is large enough to hold a state is several blocks to attention."""
+    """The attention operator's block size. A hybrid model's large blocks are split for it."""
     recurrent = is_recurrent(config.model_config)
     return WIDE_HEAD_BLOCK_SIZE if recurrent else config.cache_config.block_size
 
@@ -150,7 +150,7 @@ def _keep_states_in_bf16(config: VllmConfig) -> None:
     trained_in = getattr(config.model_config.hf_text_config, "mamba_ssm_dtype", None)
     for flag, dtype, allowed in (
         ("--mamba-cache-dtype", cache.mamba_cache_dtype, ()),
-        # vLLM has put the checkpoint's wish here, unless the command had one.
+        # Unless this flag was given, vLLM has filled it in from the checkpoint's config.
         ("--mamba-ssm-cache-dtype", cache.mamba_ssm_cache_dtype, (trained_in,)),
     ):
         if dtype not in ("auto", "bfloat16", *allowed):
@@ -165,7 +165,7 @@ def _keep_states_in_bf16(config: VllmConfig) -> None:
 
 
 def _size_blocks(config: VllmConfig) -> None:
-    """One layer's keys of one block must take as much memory as a whole number of states."""
+    """Round the block size up, so that a layer's keys in one block are a whole number of states."""
     model, cache = config.model_config, config.cache_config
     state = math.prod(StateShapes.of(config).matrices)
     key = model.get_num_kv_heads(config.parallel_config) * gqa_head_size(model.get_head_size())

@@ -130,7 +130,8 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
 def _check_model(model: ModelConfig) -> None:
     import torch
 
-    widest = GQA_HEAD_SIZES[is_recurrent(model)]  # Only those models get the wide heads' blocks.
+    # Only recurrent models get the block size that the wider heads need.
+    widest = GQA_HEAD_SIZES[is_recurrent(model)]
     for in_use, feature in (
         (model.runner_type != "generate", "a pooling task"),
         (
@@ -242,7 +243,10 @@ def _mtp_layers(draft: ModelConfig) -> int:
 
 
 def _tensor_names(model: ModelConfig) -> list[str]:
-    """Refuses a damaged file, which vLLM would meet minutes later and not name."""
+    """List the checkpoint's tensors, and refuse a damaged file.
+
+    vLLM would fail on that file minutes later, without naming it.
+    """
     names = []
     for file in Path(model.model).glob("[!.]*.safetensors"):
         try:

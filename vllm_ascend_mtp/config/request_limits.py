@@ -1,10 +1,10 @@
-"""Limits that vLLM's sampler enforces only in the worker, where breaking one stops the engine."""
+"""Checks a request against the sampler's limits. Exceeding one in the worker stops the engine."""
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 MAX_LISTED_TOKENS = 1024
-# The sampler holds 128, the model's own end tokens among them.
+# The sampler has room for 128 stop tokens, which include the model's own EOS tokens.
 MAX_HELD_BACK_STOP_TOKENS = 120
 
 

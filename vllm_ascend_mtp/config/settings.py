@@ -49,7 +49,7 @@ class TorchairSettings:
     enabled: bool = False
     """Compile decode steps with torchair, in place of capturing ACL graphs."""
     graph_batch_sizes: Sequence[int] = ()
-    """The request counts that get a graph, beside the largest batch."""
+    """The batch sizes that get a graph, in addition to the largest batch."""
     use_cached_graph: bool = False
     """Keep the compiled graphs on disk for the next start."""
 
@@ -72,11 +72,11 @@ class TorchairSettings:
 @dataclass(frozen=True)
 class ForkSettings:
     root_cache_threshold: float = 0.2
-    """No root is admitted while more than this share of the cache is in use."""
+    """No root request is admitted while more than this fraction of the KV cache is in use."""
     child_overflow: int = 0
-    """Sequence slots beyond `--max-num-seqs`, which only children take."""
+    """Extra sequence slots beyond `--max-num-seqs`, which only child requests may use."""
     max_children: int = 2048
-    """A request ends, with reason `length`, at the fork after these."""
+    """A request that forks more often than this finishes with the reason `length`."""
 
     def __post_init__(self) -> None:
         for name, kinds, least, most, rule in (
@@ -96,14 +96,14 @@ class ForkSettings:
                 try:
                     values[name] = type(getattr(cls, name))(text)
                 except ValueError:
-                    values[name] = text  # To be refused by name.
+                    values[name] = text  # `__post_init__` refuses it, and names the variable.
         return cls(**values)
 
 
 @dataclass(frozen=True)
 class Settings:
     lengths: Lengths = "bounded"
-    """What attention learns from the host: a bound beside a mask, or lengths read back."""
+    """Whether attention gets upper bounds and a mask, or exact lengths read from the device."""
     torchair_graph_config: TorchairSettings = TorchairSettings()
     forking: ForkSettings = ForkSettings()
     finegrained_tp_config: ShardSizes = ShardSizes()  # noqa: RUF009 - it is frozen
@@ -117,7 +117,7 @@ class Settings:
     enable_mlapo: bool = True
     """Run MLA's projections, norms, rope and cache write as one operator, if the shapes allow."""
     enable_dsa_cp: bool = True
-    """TP's ranks split a sparse model's packed tokens, and not their heads."""
+    """In a sparse model's prefill, split the packed tokens across TP ranks instead of the heads."""
     enable_flashcomm1: bool = False
     """Make MoE sequence-parallel under TP alone, as it always is with DP."""
     enable_sparse_li_c8: bool = False
@@ -126,17 +126,20 @@ class Settings:
     weight_nz_mode: int = 1
     """Which weights are tiled: 0 for none, 1 for int8 ones, 2 for float experts too."""
     graph_prefill_tokens: int = 256
-    """How many prompt tokens the largest graph takes beside a full batch."""
+    """How many prompt tokens the largest graph has room for, in addition to a full batch."""
     prefill_exchange: Exchange = "auto"
-    """How the tokens of a pass that is too large for graphs and dispatch reach their experts."""
+    """How tokens reach their experts in a pass that is too large for a graph or for dispatch."""
     absorbed_prefill_tokens: int = 256
-    """The most packed tokens of a prompt that attend to its context without expanding it."""
+    """A prefill chunk of up to this many tokens attends to its context with absorbed MLA."""
     prefill_workspace_mib: int = 1024
-    """For a chunk of cached context, or for the prompts that do not expand theirs."""
+    """The memory for expanding one chunk of cached context, or for absorbed prefill attention."""
     micro_batch_tokens: int = 0
-    """From this many tokens on, a decode step runs in halves. `--enable-dbo` sets it."""
+    """A decode step of at least this many tokens runs as two micro-batches.
+
+    Set by `--enable-dbo`.
+    """
     micro_batch_prefill_tokens: int = 0
-    """The same for the prompt tokens of an eager step, on the DP rank that has the most."""
+    """The same threshold for an eager step, counted in prompt tokens on the busiest DP rank."""
 
     def __post_init__(self) -> None:
         _check_switches(self, _FLAG)
@@ -178,7 +181,7 @@ class Settings:
         sizes = _known(ShardSizes, sizes, sharding.WHERE, example)
         given = given | {sharding.KEY: ShardSizes(**sizes)}
         if (transfer := config.kv_transfer_config) is not None and not transfer.is_kv_producer:
-            # A decode server gets no prompts, and each token of a graph costs dispatch buffer.
+            # A decode server gets no prompts, and a larger graph needs a larger HCCL buffer.
             given = {"graph_prefill_tokens": 0} | given
         settings = replace(cls(**given), torchair_graph_config=torchair, forking=forking)
         for form in withdrawn:

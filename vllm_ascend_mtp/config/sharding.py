@@ -32,7 +32,7 @@ class ShardSizes:
 
     @property
     def by_part(self) -> dict[str, int]:
-        """Of the parts that are sharded."""
+        """The group size for each part that is sharded."""
         return {name.partition("_")[0]: size for name, size in asdict(self).items() if size > 1}
 
     def check(self, config: VllmConfig) -> None:
@@ -60,7 +60,10 @@ class ShardSizes:
 
 
 def why_without_effect(parallel: ParallelConfig) -> str | None:
-    """Commands that carry the setting into such a layout are common, and start all the same."""
+    """Why the setting is ignored in this layout, if it is.
+
+    Such commands are too common to refuse.
+    """
     if parallel.tensor_parallel_size > 1:
         return "--tensor-parallel-size shards these layers already"
     if parallel.data_parallel_size == 1:

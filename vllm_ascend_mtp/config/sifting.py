@@ -1,4 +1,4 @@
-"""Applies the table to the settings that were given in one place."""
+"""Applies the migration table to one group of settings, such as the environment."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vllm_ascend_mtp.config.table import TABLE
 
 
 def sift(place: Place, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that are honoured, and those that the table does not know."""
+    """Return the honoured and the unknown settings. The others are logged, dropped or refused."""
     kept = {}
     for name, value in given.items():
         rule = TABLE[place].get(name)
@@ -32,7 +32,7 @@ def sift(place: Place, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def rename(place: Place, given: Mapping[str, Any], additional: dict[str, Any]) -> None:
-    """Enters each older name's value under its newer name, unless that is given too."""
+    """Move each value from its older name to its newer one, unless that is also given."""
     for name, value in given.items():
         if (rule := TABLE[place].get(name)) and rule.becomes:
             group, _, key = rule.becomes.rpartition(".")
@@ -53,7 +53,7 @@ def is_on(value: Any) -> bool:
 
 
 def _keep(place: Place, name: str, value: Any, kept: dict[str, Any]) -> None:
-    """vllm-ascend takes "True" and 1 for true, and its recipes use them."""
+    """Convert and keep a value. vllm-ascend's recipes also write true as "True" or 1."""
     rule = TABLE[place][name]
     if rule.kind is None:
         kept[name] = value

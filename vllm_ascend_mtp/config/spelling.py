@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-# Beside the words that many names share, any two would be close.
+# These shared prefixes and suffixes would make unrelated names look similar.
 _COMMON = re.compile(r"^vllm_ascend_|^enable_|_config$|_tensor_parallel_size$")
 _CLOSE = 0.8
 

@@ -1,7 +1,7 @@
-"""The outcome of each setting of vllm-ascend's, or for CUDA. docs/migration.md is made from it.
+"""What the plugin does with each vllm-ascend or CUDA setting. docs/migration.md is built from it.
 
-Of the features that the plugin lacks, those that only tune speed without a public operator are
-ignored, and the others refused. A switch that is off asks for neither.
+A setting for a feature that the plugin lacks is ignored if it only tunes speed and has no public
+operator, and is refused otherwise. A setting that is turned off is neither ignored nor refused.
 """
 
 from typing import Annotated

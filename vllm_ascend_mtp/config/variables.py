@@ -1,6 +1,7 @@
-"""The variables that are checked at start-up, that get a default, or that forbid graphs.
+"""Checks environment variables at start-up, and gives some of them defaults.
 
-A worker sets its own defaults. Set by the launcher, they would hide what a user gave a Ray node.
+Each worker sets its own defaults. If the launcher set them, they would override the values that a
+user has set on a Ray node.
 """
 
 import os
@@ -15,8 +16,8 @@ _SEGMENT_OPTIONS = "expandable_segments", "max_split_size_mb", "garbage_collecti
 _TRANSFER_TIMEOUT = "ASCEND_TRANSFER_TIMEOUT"
 _DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 _WHOLE_NUMBERS = "HCCL_BUFFSIZE", "HCCL_RDMA_TIMEOUT", "HCCL_RDMA_RETRY_CNT", _TRANSFER_TIMEOUT
-# torch-npu refuses to capture under the first. The others wait for the device after each operator,
-# or at each free, which no capture may do.
+# torch-npu refuses to capture a graph with the first setting. The others synchronize after each
+# operator or each free, which is not allowed during capture.
 _AGAINST_CAPTURE = {
     "TASK_QUEUE_ENABLE": "2",
     "ASCEND_LAUNCH_BLOCKING": "1",
@@ -25,7 +26,10 @@ _AGAINST_CAPTURE = {
 
 
 def check_numbers() -> None:
-    """Each is first read in a worker, some after the weights, and `int` names no variable."""
+    """Check numeric variables now.
+
+    A worker would fail on them late, without naming the variable.
+    """
     from vllm import envs
 
     for name in _WHOLE_NUMBERS:
@@ -42,7 +46,10 @@ def check_numbers() -> None:
 
 
 def expand_segments() -> None:
-    """Prompts of changing lengths fragment fixed segments. The first allocation reads this."""
+    """Turn on expandable segments, since varying prompt lengths fragment fixed ones.
+
+    This must run before the first allocation on the device.
+    """
     name = next((name for name in _ALLOCATOR if name in os.environ), _ALLOCATOR[0])
     options = _options(name)
     if not any(option.startswith(_SEGMENT_OPTIONS) for option in options):
@@ -50,7 +57,7 @@ def expand_segments() -> None:
 
 
 def outlast_retransmissions() -> None:
-    """By default Mooncake's Ascend transport gives up while the network card is still retrying."""
+    """Raise Mooncake's timeout, which by default expires while the NIC is still retransmitting."""
     if not os.environ.get(_TRANSFER_TIMEOUT):
         attempt_ms = 0.004096 * 2 ** int(os.environ.get("HCCL_RDMA_TIMEOUT") or 20)
         attempts = int(os.environ.get("HCCL_RDMA_RETRY_CNT") or 7)
@@ -58,7 +65,7 @@ def outlast_retransmissions() -> None:
 
 
 def forward_to_ray() -> None:
-    """vLLM gives an engine that Ray starts only the variables that it knows."""
+    """Register these variables, since vLLM passes only those that it knows to Ray's engines."""
     from vllm import envs
 
     for name in (*_ALLOCATOR, _TRANSFER_TIMEOUT, *_AGAINST_CAPTURE):

@@ -49,7 +49,10 @@ def paged(bench: Bench) -> None:
 
 
 def _rows(bench: Bench, masked: bool, counts: tuple[int, ...], widths: list[int]) -> None:
-    """Only entries near a query or a tile's edge are not zero, so each weighs in the result."""
+    """Check paged attention.
+
+    Only entries near a query or a tile's edge are non-zero, so that each one affects the result.
+    """
     tile, most = _MLA_TILE if bench.model.use_mla else _GQA_TILE, widths[-1]
     shard, bound = cache_shard(bench.config), tile + 200
     visibility = Visibility(
@@ -94,7 +97,7 @@ def _rows(bench: Bench, masked: bool, counts: tuple[int, ...], widths: list[int]
 
 
 def masked_copies(bench: Bench) -> None:
-    """A sparse model's form under DCP, where any entries may be hidden. It has no plain one."""
+    """Check the masked attention that a sparse model uses under DCP. It has no fallback."""
     bench.begin("Masked attention")
     seen = bench.random(3, 1, bench.text.index_topk) > 0
     half = seen.shape[-1] // 2
@@ -118,7 +121,7 @@ def merge(bench: Bench) -> None:
 
 
 def prefill(bench: Bench) -> None:
-    """Two prompts, and then the same with cached context for the second, from its second block."""
+    """Check two prompts, then repeat with cached context that starts in a second block."""
     ends, context, text = [TOKENS, TOKENS + 130], 21, bench.text
     own, cached = _entries(bench, ends[-1]), _entries(bench, 1, context)
     cache, table = _paged(bench, cached, bench.block_size + torch.arange(context), blocks=3)
@@ -165,7 +168,7 @@ def prefill(bench: Bench) -> None:
 
 
 def selected(bench: Bench) -> None:
-    """One request with more entries than a query selects, and one with fewer."""
+    """Check sparse attention on one request that is longer than `index_topk`, and one shorter."""
     bench.begin("Sparse attention")
     top_k, width = bench.text.index_topk, _widths(bench)[-1]
     lengths = torch.tensor([top_k + 100, width + 1])
@@ -181,7 +184,8 @@ def selected(bench: Bench) -> None:
     rows = SparseMetadata(2 * width, table, bench.put(ends.int()), bench.put(lengths.int()), None)
     rows.selection = bench.put(selection.int())
     layer: Any = SparseAttention(bench.config, SimpleNamespace(indexer=None), "layers.0")
-    for shares in sorted({1, token_shares(bench.config)}):  # A share of a prompt has all heads.
+    # When TP splits a prompt by tokens, each rank has all heads.
+    for shares in sorted({1, token_shares(bench.config)}):
         queries = _queries(bench, 2, width, shares * bench.heads)
         tokens = each(queries, lambda part: bench.put(part.flatten(0, 1)))
         out = layer.attend(tokens, SimpleNamespace(keys=cache), rows, _SCALE)
@@ -216,13 +220,13 @@ def _entries(bench: Bench, *shape: int) -> Keys:
 
 
 def _on_levels(entries: Keys) -> Keys:
-    """Keys that an int8 cache holds exactly."""
+    """Round the keys to values that an int8 cache holds exactly."""
     key = (entries.key / _LEVEL).round().clamp(-127, 127) * _LEVEL
     return Keys(key, entries.value if entries.key_rope is None else key, entries.key_rope)
 
 
 def _packed(bench: Bench, entries: Keys) -> tuple[Keys, Keys]:
-    """A sparse layer's int8 rows, with unlike scales, and the entries that they stand for."""
+    """Return a sparse layer's int8 cache rows, with varied scales, and their dequantized values."""
     assert entries.key_rope is not None
     levels = (entries.key / _LEVEL).unflatten(-1, (4, -1))
     scales = _LEVEL / 2.0 ** (bench.random(*levels.shape[:-1]) > 0)
@@ -245,12 +249,12 @@ def _in_strips(bench: Bench, cache: Keys) -> ScaledLatents:
 
 
 def _upload(keys: Keys, upload: Callable[[Tensor], Tensor]) -> Keys:
-    """Once for each tensor, since MLA's keys and values must stay one."""
+    """Upload each tensor once, since MLA's keys and values must remain the same tensor."""
     return each(keys, functools.cache(upload))
 
 
 def _paged(bench: Bench, entries: Keys, places: Tensor, blocks: int = 0) -> tuple[Keys, Tensor]:
-    """A cache of zeros but for each request's `entries`, and its block table."""
+    """Return a cache that is zero except for each request's `entries`, and its block table."""
     size, requests = bench.block_size, len(entries.key)
     blocks = max(blocks, int(places.max()) // size + 1)
     table = torch.arange(requests * blocks, 0, -1).view(requests, blocks)

@@ -19,7 +19,7 @@ from vllm_ascend_mtp.kernel_check.plain import Matrix
 from vllm_ascend_mtp.layers.norm import AscendRMSNorm
 
 TOKENS = 8
-# Rounding to bf16 moves a value by at most 2^-8 of itself, and no check chains more than eight.
+# Rounding to bf16 has a relative error of at most 2^-8, and no check rounds more than 8 times.
 _FLOAT_TOLERANCE = 8 * 2.0**-8
 
 
@@ -44,12 +44,12 @@ class Bench:
         self.moe: Any = None
         self.subject = "The device"
         self.suspect: Form | None = None
-        """The form to withdraw if the subject fails."""
+        """The fused form to disable if the current check fails."""
         self.forms: dict[Form, str | None] = dict.fromkeys(withdrawn, "withdrawn")
-        """Those that this model could use, each with the reason why it does not, if any."""
+        """The forms that apply to this model, each with the reason if it is not in use."""
 
     def begin(self, subject: str, form: Form | None = None, fits: bool = True) -> bool:
-        """Names what is tried next. Returns whether it runs in `form`."""
+        """Name the next check. Return whether it uses the fused `form`."""
         self.subject, self.suspect = subject, None
         if form is None or form in withdrawn:
             return False
@@ -62,7 +62,7 @@ class Bench:
         return self.suspect is not None
 
     def expect(self, got: Tensor, wanted: Tensor, *rounded_to_int8: Tensor) -> None:
-        """Row by row. The last arguments are the activations that were quantized on the way."""
+        """Compare row by row. Each activation in `rounded_to_int8` widens the tolerance."""
         if got.shape != wanted.shape:
             raise RuntimeError(f"the result is {list(got.shape)}, not {list(wanted.shape)}")
         tolerance = _FLOAT_TOLERANCE + sum(map(_int8_error, rounded_to_int8))
@@ -88,7 +88,7 @@ class Bench:
         return norm
 
     def linear(self, name: str, inputs: int, *outputs: int) -> tuple[Any, Matrix]:
-        """A loaded layer, quantized as the checkpoint's of that name, and its plain form."""
+        """Return a linear layer, quantized like the checkpoint's `name`, and its fp32 reference."""
         matrix = Matrix(inputs, sum(outputs), self.generator, bits=8)
         options = {"params_dtype": self.dtype, "quant_config": self.config.quant_config}
         with self.device:
@@ -117,5 +117,5 @@ class Bench:
 
 
 def _int8_error(rows: Tensor) -> float:
-    """The most that a row can move, for its size: each entry by half of its 127 steps."""
+    """The largest relative error of quantizing a row to int8: half a step in every entry."""
     return (rows.abs().amax(-1) / 254 / rows.square().mean(-1).sqrt()).max().item()

@@ -63,7 +63,7 @@ def latent(bench: Bench) -> None:
 
     compressed, plan = bench.random(TOKENS, width + rope), AttentionPlan(put(_slots(bench)))
     wanted = _entries(parts, compressed, angles)
-    # Only a shard attends to entries that it does not store.
+    # The last token is not stored, and only a DCP rank attends to such entries.
     used = TOKENS - (bench.parallel.decode_context_parallel_size == 1)
     for cache in _empty_latents(bench):
         bench.begin("The cache write" if type(cache) is Latents else "The int8 cache write")
@@ -154,7 +154,7 @@ def indexer(bench: Bench) -> None:
 def _ranks(
     bench: Bench, layer: Indexer, query: Tensor, caches: list[CacheLayer], *rounded: Tensor
 ) -> None:
-    """Of two requests, one has twice the entries that a query selects, and one has few."""
+    """Check the selection for one request with twice `top_k` entries, and one with few."""
     put, size, top_k, width = bench.put, bench.block_size, layer.top_k, query.shape[-1]
     blocks, half = 2 * top_k // size + 1, TOKENS // 2
     keys, weights = bench.random(2 * blocks, 1, size, width), bench.random(*query.shape[:2])
@@ -171,7 +171,7 @@ def _ranks(
     scores = (weights.view(2, half, -1, 1) * scores.relu()).sum(2)
     hidden = torch.arange(blocks * size) > (lengths[:, None] + torch.arange(-half, 0))[..., None]
     scores = torch.cat([scores.masked_fill(hidden, -torch.inf), -torch.inf * scores.abs()], -1)
-    # Rounding may swap entries that score alike, so their scores are compared in their place.
+    # Rounding may swap entries with similar scores, so compare the scores rather than the indices.
     chosen = scores.gather(-1, found % scores.shape[-1]).sort(descending=True).values
     bench.expect(
         chosen.nan_to_num(neginf=0), scores.topk(top_k).values.nan_to_num(neginf=0), *rounded
@@ -179,7 +179,7 @@ def _ranks(
 
 
 def _slots(bench: Bench) -> Tensor:
-    """A block for each token but the last, which is padding."""
+    """Slots in a separate block for each token, except the last token, which is padding."""
     slots = torch.arange(TOKENS, 0, -1) * (bench.block_size + 1)
     slots[-1] = -1
     return slots
@@ -192,7 +192,7 @@ def _bind(bench: Bench, cache: CacheLayer, blocks: int = _BLOCKS) -> Tensor:
 
 
 def _empty_latents(bench: Bench) -> Iterator[Latents]:
-    """One of each form that the model's layers have."""
+    """Yield an empty latent cache in each format that the model's layers use."""
     config, is_int8 = bench.config, has_int8_latents(bench.config)
     with bench.device:
         forms = [Latents("floats")]
@@ -228,7 +228,7 @@ def _entries(parts: Any, compressed: Tensor, angles: list[Tensor]) -> tuple[Tens
 
 
 def _expect_written(bench: Bench, cache: Tensor, entries: Tensor, *rounded: Tensor) -> None:
-    """And nothing else, but in block 0, which belongs to no request."""
+    """Expect the cache to hold `entries` and nothing else. The null block is not compared."""
     wanted = torch.zeros(cache.shape)
     wanted.flatten(0, 1)[_slots(bench)[:-1]] = entries[:-1]
     bench.expect(cache[1:], wanted[1:], *rounded)

@@ -22,7 +22,7 @@ def norms(bench: Bench) -> None:
     normed, total = norm.forward_oot(bench.put(x), bench.put(residual))
     bench.expect(normed, plain.rms_norm(x + residual, norm))
     bench.expect(total, x + residual)
-    # MLA norms a slice of its projection, and GQA each head of one.
+    # MLA normalizes a slice of its projection, and GQA normalizes each head.
     width = getattr(bench.text, "q_lora_rank", None) or bench.model.get_head_size()
     x, norm = bench.random(TOKENS, 2 * width), bench.norm(width)
     bench.expect(norm.forward_oot(bench.put(x)[:, :width]), plain.rms_norm(x[:, :width], norm))
@@ -57,21 +57,21 @@ def int8_products(bench: Bench) -> None:
                 continue
             bench.begin(f"The int8 product of {name}", Form.NZ_WEIGHTS)
             layer, matrix = bench.linear(prefix + name, inputs, outputs)
-            # On the steps of a static layer's scale, and within its range.
+            # Use inputs that a static layer's input scale represents exactly.
             x = (32 * bench.random(TOKENS, inputs)).round().clamp(-120, 120) / 32
             bench.expect(layer(bench.put(x))[0], matrix(x), x)
-            if name.endswith("kv_b_proj"):  # MLA reads this one back.
+            if name.endswith("kv_b_proj"):  # MLA also uses this weight dequantized.
                 bench.expect(float_weight(layer), matrix.floats())
 
 
 def draw(bench: Bench) -> None:
-    """The host's integers are exact. Equal chances keep rounding from moving a draw."""
+    """Compare sampling with the host's. Equal probabilities keep rounding from changing a token."""
     bench.begin("The random draw")
     vocabulary = bench.model.get_vocab_size()
     logits = torch.full((TOKENS, vocabulary), -torch.inf)
     logits[:, torch.linspace(0, vocabulary - 1, 64).long()] = 0
     seeds = torch.randint(-(2**63), 2**63 - 1, (TOKENS,), generator=bench.generator)
-    # Top-p ends halfway through a token's chance, in the rows that have it.
+    # In the rows that use top-p, it cuts halfway through a token's probability.
     top_p = torch.where(seeds % 2 == 0, 40.5 / 64, 1.0)[:, None]
     limits = 0 * top_p, torch.full((TOKENS, 1), vocabulary, dtype=torch.int32), top_p
 
@@ -86,7 +86,7 @@ def draw(bench: Bench) -> None:
 
 
 def _projections(bench: Bench) -> dict[str, tuple[int, int]]:
-    """This rank's inputs and outputs."""
+    """The input and output width of each projection on this rank."""
     text, hidden, heads = bench.text, bench.hidden, bench.heads
     shards = bench.shards.get("oproj", 1)
     sizes: dict[str, tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""A mixture of experts: the choice, the routing there and back, and the experts themselves."""
+"""Checks of an MoE layer: top-k routing, the exchange of tokens, and the experts' matmuls."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from vllm_ascend_mtp.moe.shared_expert import is_fusable, run_fused
 
 _BITS = {"float": 16, "dynamic": 8, "int4": 4}
 _PREFILL_TOKENS = 1024
-"""Enough for the kernels that sort on many cores."""
+"""Enough tokens to make the routing operators use their multi-core sort."""
 
 
 def local(bench: Bench) -> None:
@@ -96,7 +96,7 @@ def shared(bench: Bench) -> None:
 
 
 def narrow_layer(bench: Bench) -> Any:
-    """The real layer's routing and layout, with hardly any weights."""
+    """An MoE layer with the model's routing and parallel layout, but very narrow weights."""
     text, experts = bench.text, bench.model.get_num_experts()
     biased = getattr(text, "topk_method", None) == "noaux_tc" or "glm4_moe" in text.model_type
     bias = (bench.random(experts) / 10).to(bench.device)
@@ -124,7 +124,7 @@ def narrow_layer(bench: Bench) -> Any:
 
 
 def _expert_bits(bench: Bench) -> list[tuple[int, ...]]:
-    """Of the two matrices, for each way in which the checkpoint quantizes a layer's experts."""
+    """The bit widths of the up and down projections, for each format of the experts."""
     if (quantization := bench.config.quant_config) is None:
         return [(16, 16)]
     stored, names = quantization.description, ("mlp.experts.0.up_proj", "mlp.experts.0.down_proj")
@@ -160,7 +160,7 @@ def _choice(bench: Bench, layer: Any) -> None:
 
 
 def _products(bench: Bench, moe: Any, up_bits: int, down_bits: int) -> None:
-    """A few experts of the real width. One gets no rows, and the last rows belong to none."""
+    """Check a few full-width experts, with one that gets no rows, and trailing padding rows."""
     counts = torch.tensor([3, 0, 4][: moe.num_local_experts])
     width, nz_mode = bench.expert_width // moe.tp_size, bench.settings.weight_nz_mode
     owners = torch.repeat_interleave(counts).tolist()
@@ -207,10 +207,10 @@ def _route(
     tokens: int = TOKENS,
     adds: bool = False,
 ) -> None:
-    """Each expert only multiplies by gains of its own, so that all of them can take part."""
+    """Check an exchange. Each expert only scales its input, so that all of them can take part."""
     experts, (first, end) = runner.moe_config.num_experts, runner._gather.local
     gains = bench.random(experts, bench.hidden)
-    # A grouped matmul leaves anything in the rows past its last expert's.
+    # A grouped matmul leaves the rows after its last expert's undefined, so make them NaN.
     own = torch.cat([gains[first:end], torch.full_like(gains[:1], torch.nan)]).to(bench.device)
 
     def multiply(rows: Tensor, row_scales: Tensor, counts: Tensor, full: bool = False) -> Tensor:

@@ -10,7 +10,10 @@ from vllm_ascend_mtp.config.refusals import refuse
 
 
 def check_link(config: VllmConfig, device: torch.device) -> None:
-    """In the dtypes of states and of a selection. A rank that refuses stops the whole server."""
+    """Send test values in the dtypes of hidden states and of sparse attention's indices.
+
+    A failure on any rank stops the whole server.
+    """
     stages = get_pp_group()
     for dtype in config.model_config.dtype, torch.int32:
         wanted = torch.arange(1, 2 * config.model_config.get_hidden_size() + 1).to(dtype)

@@ -12,7 +12,10 @@ _PERIOD = 127
 
 
 class Matrix:
-    """Integer levels with a scale for each output. Rows repeat, so any size is cheap to apply."""
+    """A quantized weight with a scale per output.
+
+    Its rows repeat, so any size is cheap to apply.
+    """
 
     def __init__(self, inputs: int, outputs: int, generator: torch.Generator, bits: int) -> None:
         most = 2 ** (bits - 1) - 1
@@ -42,7 +45,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, angles: list[Tensor], interleaved: bool) -> Tensor:
-    """Turns the first channels. Interleaved pairs come out parted, as the operators leave them."""
+    """Apply RoPE to the leading channels. Like the operators, it de-interleaves the pairs."""
     cos, sin = angles
     turning, rest = x.tensor_split([cos.shape[-1]], -1)
     first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)

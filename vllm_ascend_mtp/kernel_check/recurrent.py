@@ -17,14 +17,14 @@ from vllm_ascend_mtp.recurrent.delta_rule import Inputs, over_prompts, over_rows
 from vllm_ascend_mtp.recurrent.store import Store
 
 _EPSILON = 1e-6
-# The first crosses the edge of a chunk.
+# The first prompt crosses a chunk boundary.
 _PROMPTS = [70, 3]
-# The vendor's page promises gates down to -1, and checkpoints give far steeper ones.
+# The vendor documents gates down to -1, but checkpoints produce far more negative ones.
 _STEEP_GATE = -30.0
 
 
 def norm(bench: Bench) -> None:
-    """The layer calls the fused norm even when the model's other norms have withdrawn it."""
+    """Recurrent layers use the fused norm even if the other layers have fallen back."""
     bench.begin("The norm of a recurrent layer")
     heads, *widths = StateShapes.of(bench.config).matrices
     for width in sorted(set(widths)):
@@ -87,7 +87,7 @@ def _inputs(bench: Bench, tokens: int) -> Inputs:
 
 
 def _states(bench: Bench, slots: int) -> Tensor:
-    """About as large as what one token writes, so that both weigh in the result."""
+    """Random states of about the size of one token's update, so that both affect the result."""
     return bench.random(slots, *StateShapes.of(bench.config).matrices) / 8
 
 
@@ -100,7 +100,7 @@ def _indices(bench: Bench, values: list[int]) -> Tensor:
 
 
 def _sequences(bench: Bench, lengths: list[int], **slots: list[int]) -> Any:
-    """As much of a plan's `Sequences` as the delta rule reads, for one layer."""
+    """A stand-in for `Sequences`, with the fields that the delta rule reads, for one layer."""
     by_layer = {name: _indices(bench, values)[None] for name, values in slots.items()}
     return SimpleNamespace(lengths=_indices(bench, lengths), **by_layer)
 

@@ -40,9 +40,10 @@ _EXCHANGES: list[Check] = [
 
 
 def check_kernels(config: VllmConfig, device: torch.device) -> None:
-    """Withdraws each form that fails on any rank. A failure with no plain form stops them all."""
+    """Disable each fused form that fails on any rank. A failure with no fallback stops start-up."""
     started = time.perf_counter()
-    gc.disable()  # Layers are cyclic garbage. Kept young, they are freed without a full collection.
+    # The test layers are cyclic garbage. In generation 0, they are freed without a full collection.
+    gc.disable()
     try:
         while (forms := _try_forms(config, device)) is None:
             if Form.NZ_WEIGHTS in withdrawn and config.model_config.use_mla:
@@ -60,7 +61,7 @@ def check_kernels(config: VllmConfig, device: torch.device) -> None:
 
 
 def _local_checks(config: VllmConfig) -> list[Check]:
-    """Each may rely on the operators of those before it."""
+    """The checks that need no communication, in order. Each may use operators checked before it."""
     model, quantized = config.model_config, config.quant_config is not None
     sparse, sharded = is_sparse(model), config.parallel_config.decode_context_parallel_size > 1
     images = model.multimodal_config
@@ -89,18 +90,19 @@ def _local_checks(config: VllmConfig) -> list[Check]:
 
 @torch.inference_mode()
 def _try_forms(config: VllmConfig, device: torch.device) -> dict[Form, str | None] | None:
-    """None if a form had to be withdrawn, so that its plain one is yet to be tried."""
-    # Layers enter themselves in the config that they are built under.
+    """Run all checks. Return None if a form was disabled, since its fallback is still untested."""
+    # Layers register themselves in the current config, so use a copy.
     config = copy.copy(config)
     config.compilation_config = copy.deepcopy(config.compilation_config)
     bench = Bench(config, device)
     with set_current_vllm_config(config):
         if config.model_config.is_moe:
-            # All ranks open the dispatch group together, so this comes before any can drop out.
+            # Creating the dispatch group is a collective, so do it before any rank can fail a
+            # check.
             bench.moe = experts.narrow_layer(bench)
         if not _all_pass(_first_fault(bench, _local_checks(config))):
             return None
-        # Ranks meet inside an exchange, so none starts one before all have come this far.
+        # The exchanges are collectives, so they start only once every rank has passed so far.
         dispatches = Dispatch.of(config, torch_npu.npu.get_device_name())
         for check in _EXCHANGES if dispatches else ():
             fault = _first_fault(bench, [check])

@@ -53,7 +53,7 @@ class AscendStoreConnector(MooncakeStoreConnector):
         return False
 
     def join(self, model: torch.nn.Module) -> str | None:
-        """Returns the reason if it fails. A hit needs every rank, so all join or none does."""
+        """Join the pool on all ranks or on none, since a hit needs them all. Return any error."""
         config, transfer = copy.copy(self._vllm_config), self._kv_transfer_config
         extra, fault = dict(transfer.kv_connector_extra_config), None
         extra["cache_prefix"] += namespace(config, self._kv_cache_config, model)
@@ -109,7 +109,7 @@ class ConnectorWithPool(MultiConnector):
 
     @override
     def has_connector_metadata(self) -> bool:
-        """Only attention layers ask, for per-layer hooks that no graph can hold."""
+        """False, so that attention layers skip the per-layer hooks, which no graph can hold."""
         return False
 
     @override
@@ -118,6 +118,6 @@ class ConnectorWithPool(MultiConnector):
         return stock and _Reports(stock.metadata)
 
 
-# The outer connector finds each one's statistics by its name.
+# `MultiConnector` looks up each inner connector's statistics class by the connector's name.
 for _inner in (AscendStoreConnector, MooncakeConnectorV1):
     KVConnectorFactory.register_connector(_inner.__name__, _inner.__module__, _inner.__name__)

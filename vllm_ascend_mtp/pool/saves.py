@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-# While a save is older than this, no more are sent: each keeps its blocks from other requests.
+# While a save has been pending for this long, new ones are dropped, since each pins its blocks.
 _PATIENCE_S = 5
 
 
@@ -38,7 +38,10 @@ class _Held(NamedTuple):
 
     @property
     def is_void(self) -> bool:
-        """After a NaN, its own request fails and any that shares its blocks is preempted."""
+        """Whether to drop the save.
+
+        A NaN fails its request, and preempts any that share its blocks.
+        """
         request = self.request
         if request.status == RequestStatus.FINISHED_ERROR:
             return True

@@ -51,7 +51,7 @@ class StoreRank(MooncakeStoreWorker):
 
 
 class _OnDevice:
-    """vLLM's threads choose no device, and Mooncake's Ascend transport needs the thread's own."""
+    """Sets the device in vLLM's store threads, since Mooncake's Ascend transport needs one."""
 
     def __init__(self, store: Any) -> None:
         self._store, self._device = store, torch_npu.npu.current_device()
@@ -68,9 +68,9 @@ class _OnDevice:
 
 
 def _reach(master: str) -> None:
-    """Mooncake would retry for long, and then not say which address had failed."""
+    """Check that the master answers. Mooncake would retry at length, and not name the address."""
     if "://" in master:
-        return  # It names etcd, which knows the master.
+        return  # This is an etcd address, through which Mooncake finds the master.
     try:
         parts = urlsplit(f"//{master}")
         socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT_S).close()

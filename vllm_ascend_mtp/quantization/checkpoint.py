@@ -17,7 +17,7 @@ DAMAGED = "Check that the checkpoint is whole, and that its description and conf
 
 
 class Checkpoint:
-    """The quantized files come first. Others supply what they lack, like a float MTP layer."""
+    """The quantized files take precedence. Other files add tensors, such as a float MTP layer."""
 
     def __init__(self, folder: Path) -> None:
         self.file_of: dict[str, Path] = {}
@@ -40,7 +40,10 @@ class Checkpoint:
         return self._opened[self.file_of[name]].get_tensor(name)
 
     def require(self, name: str, shape: Sequence[int], dtypes: Collection[str], type_: str) -> None:
-        """Reads only the header. ModelSlim's versions differ in axes of size 1."""
+        """Check a tensor's header.
+
+        Axes of size 1 are ignored, as ModelSlim's versions differ there.
+        """
         if name not in self:
             refuse(f"the checkpoint lacks the tensor {name}", DAMAGED)
         header = self._opened[self.file_of[name]].get_slice(name)

@@ -1,4 +1,4 @@
-"""Gives each of vLLM's layers the method that the description calls for."""
+"""Chooses each layer's quantization method from the checkpoint's description file."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class ModelSlimConfig(QuantizationConfig):
     @staticmethod
     @override
     def get_config_filenames() -> list[str]:
-        """None, since vLLM's own reader would stop at a BOM."""
+        """No files: the plugin reads the description itself, since vLLM's reader fails on a BOM."""
         return []
 
     @classmethod
@@ -87,7 +87,7 @@ class ModelSlimConfig(QuantizationConfig):
 
 
 def configure_quantization(config: VllmConfig) -> None:
-    """Notice a ModelSlim checkpoint that no flag announced, and have our loader read it."""
+    """Detect a ModelSlim checkpoint even without --quantization, and select the plugin's loader."""
     model, spec = config.model_config, config.speculative_config
     if model is None:
         return

@@ -22,7 +22,7 @@ FUSED_PARTS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 BESIDE_A_TOWER = "model.language_model."
-"""In place of `model.`, where a checkpoint also holds a vision tower."""
+"""The prefix that replaces `model.` in a checkpoint that also has a vision tower."""
 # Scales for a quantized cache, which change no weight.
 _CACHE_TYPES = "C8", "FAQuant"
 
@@ -38,7 +38,7 @@ class Type(StrEnum):
 
 
 class Form(StrEnum):
-    """How a matrix runs. Int8 ones quantize their input by a fixed scale, or by each token's."""
+    """How a matmul runs. Static int8 uses a fixed input scale, and dynamic int8 one per token."""
 
     FLOAT = "float"
     STATIC = "static"
@@ -49,7 +49,7 @@ class Form(StrEnum):
 @dataclass(frozen=True)
 class Description:
     types: dict[str, Type]
-    """Of each layer's weight, by the layer's name. A layer that is not here is float."""
+    """The type of each layer's weight, by layer name. A layer that is not listed is float."""
     is_rotated: bool
     scaled_caches: frozenset[str] = frozenset()
     """The attention layers that have a scale for an int8 latent."""
@@ -98,14 +98,14 @@ class Description:
         return self.types.get(_as_text_model(layer), Type.FLOAT)
 
     def parts_of(self, layer: str) -> list[str]:
-        """The checkpoint's layers behind one of vLLM's."""
+        """The names of the checkpoint's layers that vLLM fuses into `layer`."""
         parent, _, name = layer.rpartition(".")
         if _as_text_model(layer) in self.types or name not in FUSED_PARTS:
             return [layer]
         return [f"{parent}.{part}" for part in FUSED_PARTS[name]]
 
     def linear_form(self, layer: str, only_decodes: bool) -> Form:
-        """One that can hold each part of a fused layer without rounding it again."""
+        """Choose a form that can represent every part of a fused layer without requantizing it."""
         types = set(map(self.type_of, self.parts_of(layer)))
         if Type.FLOAT in types:
             return Form.FLOAT

@@ -15,7 +15,7 @@ from vllm_ascend_mtp.quantization.linear import add_parameter
 
 
 def projections(layer: RoutedExperts) -> dict[str, list[str]]:
-    """The checkpoint's layers behind each of the two stacked matrices, on all ranks."""
+    """The names of the checkpoint's layers that make up `w13` and `w2`, for all experts."""
     experts = range(layer.moe_config.num_logical_experts)
     parts = {
         "w13": (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name),
@@ -60,4 +60,4 @@ class QuantizedExperts(FusedMoEMethodBase):
 
     @override
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
-        """It would only describe the weights to vLLM's own kernels."""
+        """Return None, since only vLLM's own MoE kernels read this config."""

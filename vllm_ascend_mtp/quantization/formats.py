@@ -1,4 +1,4 @@
-"""Weights in the layout that the matrix units read, made once at load."""
+"""Converts weights to the tiled NZ layout that the NPU's matrix units read, and back."""
 
 import torch
 import torch_npu
@@ -7,9 +7,12 @@ _ND, _NZ = 2, 29
 
 
 def to_nz(weight: torch.Tensor) -> torch.Tensor:
-    """Tiles follow the whole shape, so the result must never be sliced or reshaped."""
+    """Convert to NZ.
+
+    The tiling depends on the whole shape, so never slice or reshape the result.
+    """
     torch_npu.npu.config.allow_internal_format = True
-    # The cast would take in all of a larger tensor behind a view.
+    # For a view, the cast would convert the entire underlying storage.
     if weight.nbytes != weight.untyped_storage().nbytes():
         weight = weight.clone(memory_format=torch.contiguous_format)
     return torch_npu.npu_format_cast(weight.contiguous(), _NZ)
@@ -26,7 +29,7 @@ def to_nd(weight: torch.Tensor) -> torch.Tensor:
 def lay_out(weight: torch.nn.Parameter, tiled: bool) -> None:
     """From `[..., out, in]` to `[..., in, out]`, never holding more than one extra copy."""
     weight.data = weight.data.mT.contiguous()
-    # The grouped product takes only whole tiles, and the plain one no axis of size 1.
+    # In NZ, the grouped matmul needs whole tiles, and the ordinary one rejects an axis of size 1.
     if tiled and weight.shape[-2] % 16 == 0 and weight.shape[-1] * weight.element_size() % 32 == 0:
         weight.data = to_nz(weight.data)
 

@@ -1,4 +1,7 @@
-"""Linear layers with int8 weights. Once loaded, one stands for `(weight * weight_scale).T`."""
+"""Linear layers with int8 weights.
+
+After loading, the float weight is `(weight * weight_scale).T`.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +81,7 @@ def multiply_int8(
 
 
 class StaticLinear(DynamicLinear):
-    """`quant_bias` arrives as the layer's own bias, without the part for the input's offset."""
+    """Int8 with a fixed input scale. `quant_bias` is loaded without the input offset's term."""
 
     form = Form.STATIC
 
@@ -103,7 +106,7 @@ class StaticLinear(DynamicLinear):
         layer.input_offset.data = offset.repeat(width)
         if isinstance(layer, RowParallelLinear) and layer.tp_rank > 0:
             layer.quant_bias.zero_()
-        # Each rank takes the offset out of its own part of a sum, before that is rounded.
+        # Each rank subtracts the offset's term from its own partial sum, before that is rounded.
         layer.quant_bias.sub_(offset_products(layer.weight, offset))
         super().process_weights_after_loading(layer)
 
@@ -118,7 +121,7 @@ class StaticLinear(DynamicLinear):
 
 
 def offset_products(weight: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
-    """What an input's offset adds to each output. Only a few rows are widened at a time."""
+    """What the input offset adds to each output. Rows are cast in chunks, to save memory."""
     sums = torch.cat([rows.float().sum(dim=1) for rows in weight.split(1024)])
     return (sums * offset.float()).round().int()
 

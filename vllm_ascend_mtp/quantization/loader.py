@@ -39,7 +39,7 @@ def register_loaders(config: VllmConfig) -> None:
 
 
 class ModelSlimLoader(DefaultModelLoader):
-    """vLLM still reads the files, and puts each rank's share of a tensor in its place."""
+    """Converts the stored tensors. vLLM still reads the files and shards the weights."""
 
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(replace_config(load_config, load_format="safetensors"))
@@ -67,7 +67,8 @@ class ModelSlimLoader(DefaultModelLoader):
         super().load_weights(model, model_config)
         if drafts:
             self._finish_drafter(model, checkpoint)
-        del self._stored  # vLLM keeps its loader, and these keep the files mapped.
+        # vLLM keeps the loader alive, and these entries would keep the files mapped.
+        del self._stored
 
     @override
     def get_all_weights(self, *args: Any) -> Generator[tuple[str, torch.Tensor]]:
@@ -93,7 +94,7 @@ class ModelSlimLoader(DefaultModelLoader):
                 if drafts and need.name == _EMBEDDING and not self._is_qwen
                 else need.name
             )
-            if name in tables and name not in checkpoint:  # The target's will do.
+            if name in tables and name not in checkpoint:  # Fall back to the target's tensor.
                 self._stands_for[tables[name]], name = name, tables[name]
             need = replace(need, name=name)
             self._stored[name] = Stored(checkpoint, need, self._description.type_of(need.layer))
@@ -111,7 +112,8 @@ class ModelSlimLoader(DefaultModelLoader):
     def _finish_drafter(self, model: Any, checkpoint: Checkpoint) -> None:
         if self._description.is_rotated:
             _rotate_before_norm(model).copy_(checkpoint.read(_ROTATION))
-        # vLLM would hand it the target's head. A rotation folds a different norm into each.
+        # vLLM would share the target's LM head, but a rotation folds a different norm into each
+        # head.
         if self._drafters_head in checkpoint and _HEAD in checkpoint:
             heads = map(checkpoint.read, (self._drafters_head, _HEAD))
             model.has_own_lm_head = not torch.equal(*heads)
@@ -122,7 +124,7 @@ class ModelSlimLoader(DefaultModelLoader):
 
 
 class _RotatedDummyLoader(DummyModelLoader):
-    """So that a run without weights takes the memory and the time of one with them."""
+    """Adds the MTP layer's rotation, so that dummy weights cost as much as real ones."""
 
     @override
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
@@ -137,7 +139,7 @@ def _deepseeks_name(parameter: str) -> str:
 
 
 def _qwens_name(text_model: str, drafts: bool, parameter: str) -> str:
-    """The MTP layer has the target's embedding and head, and all else under `mtp.`."""
+    """The MTP layer shares the target's embedding and LM head. Its other tensors are in `mtp.`."""
     prefix = "mtp." if drafts and parameter != _EMBEDDING else text_model
     return re.sub(r"^model\.", prefix, parameter)
 
@@ -158,7 +160,7 @@ def _load_cache_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def _rotate_before_norm(drafter: Any) -> torch.Tensor:
-    """The matrix, yet to be filled, that now multiplies the states that enter the MTP layer."""
+    """Insert a rotation before the MTP layer's `hnorm`, and return its uninitialized weight."""
     (layer,) = drafter.model.layers.values()
     gain = layer.hnorm.weight
     rotation = torch.nn.Linear(len(gain), len(gain), bias=False, device="meta", dtype=gain.dtype)

@@ -1,4 +1,4 @@
-"""What a model needs of a checkpoint: each tensor's name there, and its whole shape."""
+"""Lists the tensors that a model needs, by their checkpoint names and unsharded shapes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Need:
     form: Form = Form.FLOAT
     has_bias: bool = False
     fused_with: str | None = None
-    """The first layer of a fused one, whose input this one shares."""
+    """The first part of the fused layer that this one belongs to. All parts share one input."""
 
     @property
     def layer(self) -> str:
@@ -58,11 +58,13 @@ def needs_of(
 
 def _linear_needs(name: str, layer: Any, description: Description) -> Iterator[Need]:
     widths = getattr(layer, "output_sizes", [layer.output_size])
-    if isinstance(layer, QKVParallelLinear):  # Its sizes count a head once for each rank's copy.
+    # `output_sizes` counts a replicated KV head once per rank.
+    if isinstance(layer, QKVParallelLinear):
         keys = layer.total_num_kv_heads
         widths = [widths[0], keys * layer.head_size, keys * layer.v_head_size]
     parts = description.parts_of(name) if len(widths) > 1 else [name]
-    if len(widths) > len(parts) > 1:  # A recurrent layer's queries, keys and values are one.
+    # The checkpoint stores a recurrent layer's Q, K and V as one tensor.
+    if len(widths) > len(parts) > 1:
         widths = [sum(widths[:-1]), widths[-1]]
     form = getattr(layer.quant_method, "form", Form.FLOAT)
     for part, width in zip(parts, widths if len(parts) > 1 else [sum(widths)], strict=True):
@@ -75,7 +77,8 @@ def _expert_needs(
 ) -> Iterator[Need]:
     shape = layer.moe_config.intermediate_size, layer.moe_config.hidden_dim
     shapes, forms = {"w13": shape, "w2": shape[::-1]}, getattr(layer.quant_method, "forms", {})
-    if f"{(stack := rename(layer.layer_name))}.gate_up_proj" in held:  # Left as Qwen3.5 has them.
+    # The experts are still stacked, as in the original Qwen3.5.
+    if f"{(stack := rename(layer.layer_name))}.gate_up_proj" in held:
         experts = layer.moe_config.num_logical_experts
         yield Need(f"{stack}.gate_up_proj", (experts, 2 * shape[0], shape[1]))
         yield Need(f"{stack}.down_proj", (experts, *shapes["w2"]))

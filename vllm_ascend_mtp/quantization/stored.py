@@ -1,4 +1,4 @@
-"""A layer as ModelSlim stores it, checked and turned into what its form loads. All on the host."""
+"""Checks a layer's stored ModelSlim tensors, and converts them on the host for loading."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from vllm_ascend_mtp.quantization.linear import offset_products
 from vllm_ascend_mtp.quantization.manifest import Need
 
 _INPUT_RANGE = "input_scale", "input_offset"
-# Versions of ModelSlim differ in which of these they write for a type. `scale_bias` is made anew.
+# ModelSlim's versions differ in which of these they write. `scale_bias` is never read.
 SCALE_NAMES = (
     *_INPUT_RANGE,
     "deq_scale",
@@ -81,7 +81,8 @@ class Stored:
         if not 0 < scale < torch.inf:
             refuse(f"{self.need.layer}.input_scale is {scale.item()}", DAMAGED)
         joint = self._read("deq_scale")
-        if joint.dtype == torch.int64:  # For an fp16 model: an fp32's bits.
+        # An fp16 model stores the bits of an fp32 scale in an int64.
+        if joint.dtype == torch.int64:
             joint = joint.int().view(torch.float32)
         # The stored bias also undoes the input's offset, over all ranks' inputs at once.
         bias = self._read("quant_bias") + offset_products(weight, offset)

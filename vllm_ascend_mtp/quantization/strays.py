@@ -22,7 +22,10 @@ _WITHOUT_EFFECT = re.compile(
 def refuse_strays(
     checkpoint: Checkpoint, names: Iterable[str], loaded: Mapping[str, Stored]
 ) -> None:
-    """Some of ModelSlim's algorithms add a step to a layer. Without it the text is wrong."""
+    """Refuse unknown tensors.
+
+    Some algorithms add an operation, and skipping it gives wrong text.
+    """
     for name in names:
         if name not in loaded and not _is_idle(checkpoint, name, loaded):
             refuse(

@@ -88,7 +88,7 @@ def _check_numbers(config: VllmConfig) -> None:
 
 
 def _check_sizes(config: VllmConfig) -> None:
-    """The other side's sizes come from the handshake, so only our own can be wrong."""
+    """Check only this server's parallel sizes. The peer's come from the handshake."""
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     side = "prefill" if transfer.is_kv_producer else "decode"
     sizes = transfer.get_from_extra_config(side, {})

@@ -1,4 +1,4 @@
-"""vLLM's Mooncake connector, with our two roles behind it."""
+"""vLLM's Mooncake connector, with the plugin's scheduler and worker classes for P and D."""
 
 from typing import Any
 
@@ -47,11 +47,11 @@ class MooncakeConnectorV1(MooncakeConnector):
     @classmethod
     @override
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
-        """The operators choose the layout."""
+        """Require no layout, since the attention operators determine it."""
 
     @override
     def has_connector_metadata(self) -> bool:
-        """Only attention layers ask, for per-layer hooks that we lack and no graph can hold."""
+        """False, so that attention layers skip the per-layer hooks, which no graph can hold."""
         return False
 
     def identify(self, model: torch.nn.Module) -> None:

@@ -56,7 +56,7 @@ async def _end_hand_over(scope: Scope, body: bytes) -> None:
         await scope["app"].state.engine_client.notify_kv_transfer_request_rejected(
             uuid.uuid4().hex, params, data_parallel_rank=int(rank) if rank.isdecimal() else None
         )
-    except Exception as error:  # The client has its own error already.
+    except Exception as error:  # The client has already received the request's own error.
         logger.warning("A failed request's hand-over could not be ended: %r", error)
 
 

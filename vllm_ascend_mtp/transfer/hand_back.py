@@ -1,7 +1,7 @@
 """The decode server hands a preempted request back to its router, and resumes it on its return.
 
-The router sends the original request again, with the output so far in `resume`. So its limits,
-penalties and seed continue, and the API server parses the output from its start.
+The router sends the original request again, with the output so far in `resume`. The request's
+limits, penalties and seed thus carry over, and the API server parses the output from its start.
 """
 
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ class HandBackScheduler(TransferScheduler):
         self._markers = markers_of(vllm_config.model_config)
         self._leaving: set[str] = set()
         self._earlier: dict[str, list[int]] = {}
-        """The output that a request returned with, until it goes out with the first new token."""
+        """The earlier output of each resumed request. It is sent with the first new token."""
 
     @override
     def add_request(self, request: Request) -> None:
@@ -83,7 +83,7 @@ class HandBackScheduler(TransferScheduler):
         )
 
     def _has_forked(self, output: Iterable[int]) -> bool:
-        """A root's tokens say nothing of its children's, so a family stays on this server."""
+        """A forked request is never handed back, since its output omits its children's."""
         return self._markers is not None and self._markers.fork in output
 
     @override
@@ -106,9 +106,10 @@ class HandBackScheduler(TransferScheduler):
     ) -> None:
         super()._preempt_request(request, timestamp, drop_stale_output)
         params = request.kv_transfer_params or {}
-        # A router that sends both halves at once never passes on P's answer, and never resubmits.
+        # A router that calls P and D at the same time does not forward `prefilled`, and never
+        # resubmits a request.
         has_router = params.get("prefilled") and params.get("hand_back", True)
-        # Without a new token since it last returned, it could be handed back for ever.
+        # Require progress since the last resume, or a request could be handed back forever.
         has_advanced = request.num_output_tokens and request.request_id not in self._earlier
         if self._hands_back and has_router and has_advanced and self._can_resume(request):
             self._leaving.add(request.request_id)

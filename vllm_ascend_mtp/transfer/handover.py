@@ -119,13 +119,13 @@ class PrefillRequests(MooncakeConnectorScheduler):
     def request_finished(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """vLLM's own would drop a prompt whose first token happens to end the text."""
+        """Hold the blocks for D. vLLM would free them if the first token is a stop token."""
         if not (params := request.kv_transfer_params):
             return False, None
         if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
             self._reqs_not_processed.add(params["transfer_id"])
             self._forget(request)
-            self._release(params["given"])  # Its other prompts have failed with it.
+            self._release(params["given"])  # The HTTP request's other prompts fail too.
             return False, None
         self._reqs_need_send[request.request_id] = request, list(block_ids)
         return True, self._answer | {"transfer_id": params["given"]}
@@ -173,7 +173,7 @@ class DecodeRequests(MooncakeConnectorScheduler):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        """P has also computed the output of a request that was handed back."""
+        """Count all tokens, since P has also prefilled the output of a handed-back request."""
         if (params := request.kv_transfer_params) and params["do_remote_prefill"]:
             missing = request.num_tokens - num_computed_tokens
             return missing, missing > 0
@@ -198,7 +198,10 @@ class DecodeRequests(MooncakeConnectorScheduler):
     def request_finished(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """vLLM would release only this prompt, and wait for a pull that P may never answer."""
+        """Abandon the whole hand-over.
+
+        vLLM would free only this prompt, and might wait on P forever.
+        """
         params = request.kv_transfer_params
         if params and (params["do_remote_prefill"] or request.request_id in self._pulling):
             params["do_remote_prefill"] = False

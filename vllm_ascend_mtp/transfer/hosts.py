@@ -1,4 +1,4 @@
-"""The prefill servers that D may connect to, since their addresses come from its clients."""
+"""The allow-list of hosts that D may connect to, since clients supply P's address."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class PrefillHosts:
 
     def _allows(self, url: str) -> bool:
         try:
-            host = httpx.URL(url).host  # As the client that connects reads it.
+            host = httpx.URL(url).host  # Parse it as the HTTP client will.
             return host in self._names or any(
                 ipaddress.ip_address(host) in at for at in self._networks
             )

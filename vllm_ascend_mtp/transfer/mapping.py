@@ -15,14 +15,14 @@ from vllm_ascend_mtp.attention.shard import Shard
 
 @dataclass(frozen=True)
 class Holding:
-    """One rank's part of each cache of its stage. MLA's has one head, which each rank holds."""
+    """The part of the KV cache that one rank holds. MLA has one head, which every rank holds."""
 
     first_head: int = 0
     heads: int = 1
     dcp_size: int = 1
     dcp_rank: int = 0
     stage: int = 0
-    """Of P's pipeline. Ranks of two stages hold different layers, so neither is a replica."""
+    """The pipeline stage on P. Ranks of different stages hold different layers."""
 
     @property
     def blocks(self) -> Shard:
@@ -43,9 +43,10 @@ Layout = tuple[Holding, ...]
 
 @lru_cache(maxsize=256)
 def pair_ranks(prefill: Layout, decode: Layout) -> dict[tuple[int, int], bool]:
-    """For each `(P rank, D rank)` that talk, whether bytes move.
+    """Map each `(P rank, D rank)` pair that communicates to whether it transfers data.
 
-    Replicas take turns by D rank. One that sends nothing is still told when to free its blocks.
+    D's ranks are spread round-robin over P's replicas. A rank of P that sends nothing is still
+    paired, so that it learns when to free its blocks.
     """
     replicas: dict[Holding, list[int]] = {}
     for rank, holding in enumerate(prefill):
@@ -88,8 +89,8 @@ def spans(
 ) -> np.ndarray:
     """Rows of source offsets, target offsets and lengths, in units of one head of one token.
 
-    Spans that are adjacent on both sides are joined. Tokens lie outside heads, so ranks that
-    split the heads differently need a span for each token.
+    Spans that are adjacent on both sides are merged. A block's layout is `[tokens, heads]`, so
+    ranks that split the heads differently need a span for each token.
     """
     heads = source.shared_heads(target)
     tokens = 1 if source.heads == target.heads == len(heads) else block_size

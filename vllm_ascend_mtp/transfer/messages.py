@@ -23,7 +23,7 @@ from vllm_ascend_mtp.transfer.mapping import Layout
 VERSION = 2
 """The latest protocol version. It adds pipeline stages to a layout."""
 PLAIN_VERSION = 1
-"""Sent when P has no pipeline, so that older peers work. Version 0 is this without the number."""
+"""Sent when P has no pipeline, so that older peers work. Version 0 only lacks the version field."""
 _SAMPLED_WEIGHTS = 16
 
 
@@ -40,7 +40,7 @@ def version_for(prefill: Layout) -> int:
 
 
 def require_able(decode_version: int, prefill: Layout) -> None:
-    """A peer of version 0 checks no version, and would take stages for replicas."""
+    """Refuse a D that is too old for a pipeline, since it would mistake stages for replicas."""
     require_known(decode_version, "decode")
     if max(decode_version, PLAIN_VERSION) < version_for(prefill):
         raise ValueError(
@@ -61,9 +61,10 @@ class Identity:
 
     @classmethod
     def of(cls, config: VllmConfig, model: torch.nn.Module) -> "Identity":
-        """Paths differ between hosts, so a model is known by its rope and a sample of its weights.
+        """Identify the model by its RoPE settings and a sample of its weights, since paths differ.
 
-        A weight's first row starts on TP rank 0 however it is split. Experts move between ranks.
+        The sample is the start of each weight's first row, which is on TP rank 0 however the weight
+        is sharded. Experts are left out, because they move between ranks.
         """
         described = config.model_config
         rope = getattr(described.hf_text_config, "rope_parameters", None) or {}
@@ -93,7 +94,7 @@ class Identity:
 
 
 def _int8_caches(config: VllmConfig) -> str:
-    """Their kinds, and a digest of which target layers have them and with what scales."""
+    """Describe the int8 caches: their kinds, and a digest of their target layers and scales."""
     flags = {"latent": has_int8_latents(config), "indexer": has_int8_indexers(config)}
     if not any(flags.values()):
         return ""
@@ -109,7 +110,7 @@ def _int8_caches(config: VllmConfig) -> str:
 
 
 def _of_all_stages(by_name: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Sorted, so that a pipeline gives what a whole model does."""
+    """Gather from all stages, sorted so that the result does not depend on the partition."""
     stages = get_pp_group()
     parts: list = [None] * stages.world_size
     torch.distributed.all_gather_object(parts, by_name, stages.cpu_group)
@@ -130,7 +131,7 @@ class Prompt:
     first_missing_block: int = 0
     blocks: int = 0
     prefilled: bool = False
-    """P has answered the router already, so it need not wait for a prompt that it lacks."""
+    """P has already answered the router, so a prompt that P does not hold will never arrive."""
     abandoned: bool = False
     """D's request has failed, so P frees all its prompts. An older P frees only this one."""
 
@@ -146,7 +147,7 @@ def transfer_of(key: str) -> str:
 
 
 class StepOrders(MooncakeConnectorMetadata):
-    """From a scheduler to its workers."""
+    """The connector metadata that a scheduler sends to its workers."""
 
     def __init__(self, stock: MooncakeConnectorMetadata, prompts: dict[str, Prompt]) -> None:
         self.__dict__.update(vars(stock))
@@ -170,7 +171,7 @@ class Failures(KVConnectorWorkerMetadata):
 
 @dataclass(frozen=True)
 class Directory:
-    """From P's bootstrap server to D."""
+    """The answer of P's bootstrap server to `GET /directory`."""
 
     layout: Layout
     workers: dict[str, list[str]]
@@ -179,7 +180,7 @@ class Directory:
 
 
 class Pull(MooncakeXferMetadata, kw_only=True):  # type: ignore[call-arg]
-    """From a rank of D to a rank of P."""
+    """A request for blocks, which a rank of D sends to a rank of P."""
 
     identity: Identity
     layout: Layout

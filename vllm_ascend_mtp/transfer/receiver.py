@@ -29,7 +29,7 @@ from vllm_ascend_mtp.transfer.messages import (
 )
 from vllm_ascend_mtp.transfer.rank import TransferRank
 
-# Shorter than any restart, after which P may have its old engine id and new addresses.
+# Shorter than a restart of P, after which the same engine id may have new addresses.
 _DIRECTORY_LIFETIME_S = 5
 
 
@@ -47,13 +47,14 @@ class Receiver(TransferRank):
         self._is_hma_required = True
         self._http = httpx.AsyncClient(
             timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT,
-            limits=httpx.Limits(max_connections=None),  # Hung hosts could use up a limit.
+            # With a limit, hung hosts could take every connection.
+            limits=httpx.Limits(max_connections=None),
             trust_env=False,
         )
         self._hosts = PrefillHosts(vllm_config)
         self._open = WeakValueDictionary[str, Wanted]()
         self._unsent: dict[str, dict[str, Wanted]] = {}
-        """By request, the pulls that wait for the same handshake as its own."""
+        """For each request, the group of pulls that is waiting for the same handshake."""
         self._looked_up: dict[str, float] = {}
         self._versions: dict[str, int] = {}
         self._reasons: dict[str, str] = {}
@@ -83,7 +84,7 @@ class Receiver(TransferRank):
         await asyncio.gather(*(self._pull(*each) for each in reqs_to_recv.items()))
 
     def _abandon(self, request_id: str) -> None:
-        """A pull that P has been sent ends only with P's answer, since P may be writing."""
+        """Cancel a pull. One that was already sent must await P's answer, as P may be writing."""
         if (pull := self._open.get(request_id)) is not None:
             pull.failed = True  # So that it is not reported as a failure.
             self._handle_failed_recv(self._unsent.get(request_id, {}), [request_id], "abandoned")

@@ -1,4 +1,4 @@
-"""Reports hand-over errors to clients, and keeps draftless first steps out of the acceptance."""
+"""Reports hand-over errors to clients, and omits steps without drafts from the acceptance rate."""
 
 from typing import Any
 

@@ -55,7 +55,7 @@ class HandOver(SendBlockMeta):
     digest: bytes = b""
     written: torch.Event | None = None
     collector: str = ""
-    """The one request of D that may have the blocks."""
+    """The only request on D that may pull these blocks."""
 
 
 class Sender(TransferRank):
@@ -66,7 +66,8 @@ class Sender(TransferRank):
     ) -> None:
         host, engine_id = gather_from_engine((get_ip(), engine_id))[0]
         address = join_host_port(host, bootstrap_port(vllm_config))
-        # With an address, vLLM leaves the server to us. Its own would bind every interface.
+        # Given an address, vLLM does not start its own bootstrap server, which binds every
+        # interface.
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         extra["bootstrap_server_address"] = address
         self._unwanted: dict[str, float] = {}
@@ -94,7 +95,7 @@ class Sender(TransferRank):
 
     @override
     async def register_worker_with_bootstrap(self) -> None:
-        """vLLM waits seconds for the server, and DP ranks that share no collective start apart."""
+        """Retry for longer than vLLM does, since independent DP ranks may start minutes apart."""
         deadline = time.monotonic() + _BOOTSTRAP_PATIENCE_S
         while time.monotonic() < deadline:
             with suppress(RuntimeError):
@@ -133,7 +134,8 @@ class Sender(TransferRank):
         for key in orders.reqs_not_processed:
             self._drop(self._expect(key))
         for transfer in orders.released:
-            # No prompt's key is a bare transfer_id, so this entry fails all its later pulls.
+            # A prompt's key is never a bare transfer_id, so this entry stands for all of its
+            # prompts, and fails their later pulls.
             self._expired_transfer_ids.pop(transfer, None)
             self._expired_transfer_ids[transfer] = time.perf_counter()
             for held in self._of_transfer(transfer):
@@ -174,7 +176,7 @@ class Sender(TransferRank):
     async def send_kv_to_decode(
         self, identity: bytes, sock: zmq.asyncio.Socket, meta: Pull
     ) -> None:
-        """vLLM has a fixed number of sender tasks, which pulls that wait could all occupy."""
+        """Serve each pull in its own task, or waiting pulls could fill vLLM's fixed task pool."""
         task = asyncio.create_task(self._serve(identity, sock, meta))
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
