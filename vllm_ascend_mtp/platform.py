@@ -129,7 +129,9 @@ class AscendPlatform(Platform):
     @override
     def check_and_update_eplb_config(cls, parallel_config: ParallelConfig) -> None:
         if (policy := parallel_config.eplb_config.policy) not in (None, "default"):
-            refusals.refuse(f"there is no EPLB policy {policy!r}", "Remove it, for vLLM's own")
+            refusals.refuse(
+                f"there is no EPLB policy {policy!r}", "Remove it to use vLLM's default"
+            )
 
     @classmethod
     @override

@@ -47,7 +47,7 @@ def extended(chosen: type, config: VllmConfig) -> type:
         additions += [ForkScheduler] * forks(config)
     elif not forks(config):
         refuse(
-            f"{chosen.__name__} is for a model that forks, and not for its prefill server",
+            f"{chosen.__name__} is only for a model that forks, and not on a prefill server",
             "Remove --scheduler-cls",
         )
     return type(chosen.__name__, (*additions, chosen), {})
@@ -92,7 +92,7 @@ class NanScheduler(Scheduler):
     def _contain(self, name: str, spoiled: set[int]) -> None:
         request = self.requests.get(name)
         if request and not (request.is_finished() or _is_dropped(request)):
-            logger.error("Request %s gave NaN, and is stopped.", name)
+            logger.error("Request %s was stopped, because the model produced NaN for it.", name)
             self.grammar_compile_error_reqs[name] = _NAN  # vLLM delivers any error put here.
             request.drop_stale_output = True
             computed = request.num_computed_tokens - request.num_in_flight_tokens

@@ -32,7 +32,7 @@ _FEATURES = {
     ("LoRA (--enable-lora)", "Merge the adapter into a checkpoint, and call reload_weights"): (
         *("add_lora", "remove_lora", "list_loras", "pin_lora"),
     ),
-    ("saving weights as they lie on the device", "Keep the checkpoint that they came from"): (
+    ("saving weights in their on-device layout", "Keep the original checkpoint"): (
         *("save_sharded_state", "save_tensorized_model"),
     ),
     ("elastic expert parallelism (--enable-elastic-ep)", "Restart with the new layout"): (
@@ -91,7 +91,9 @@ def _collective_rpc(
     if method in UNSUPPORTED:
         refuse_call(method)
     if method in ENGINES_OWN:
-        refuse(f"{method} is the engine's own call", "Leave it to the engine")
+        refuse(
+            f"{method} is part of the engine's own start-up or step", "Do not call it through RPC"
+        )
     if changes_weights := method in ("reload_weights", "reset_weights"):
         _require_rest(engine, method)
         # After a timeout, the weights would still change but the cache would not be reset.
@@ -108,7 +110,7 @@ def _collective_rpc(
 def _require_rest(engine: EngineCore, method: str) -> None:
     remedy = "Call /pause first, and /resume afterwards"
     if isinstance(engine, DPEngineCoreProc) and not engine.ignore_start_dp_wave:
-        refuse(f"{method} needs all ranks of --data-parallel-size to stand still", remedy)
+        refuse(f"{method} needs all ranks of --data-parallel-size to be paused", remedy)
     if engine.scheduler.has_unfinished_requests():
         refuse(f"{method} would change the weights under running requests", remedy)
 

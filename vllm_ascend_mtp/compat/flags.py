@@ -8,9 +8,9 @@ from vllm_ascend_mtp.config.refusals import refuse
 
 FEATURES = {
     "--enable-sleep-mode": "sleep mode",
-    "--checkpoint-prepare-on-startup": "a checkpoint of the process",
+    "--checkpoint-prepare-on-startup": "checkpointing the process",
     "--enable-cumem-allocator": "CUDA's allocator",
-    "--enable-extensible-kv-cache": "a cache that grows",
+    "--enable-extensible-kv-cache": "an extensible KV cache",
     "--enable-elastic-ep": "elastic expert parallelism",
     "--enable-fault-tolerance": "fault tolerance",
     "--enable-return-routed-experts": "returning the routed experts",

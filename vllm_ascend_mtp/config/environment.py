@@ -25,7 +25,7 @@ def check_libraries() -> None:
             allowed is None or plugin.name in allowed.split(",")
         ):
             raise RuntimeError(
-                "vllm-ascend is active too, and vLLM takes one platform. "
+                "vllm-ascend is active too, and vLLM can use only one platform plugin. "
                 "Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS=ascend_mtp."
             )
 

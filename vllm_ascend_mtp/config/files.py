@@ -51,7 +51,7 @@ def fault_of(file: Path) -> tuple[str, str] | None:
     if content.startswith(_MARKS):
         return f"{file} starts with a byte order mark (BOM)", "Save it as UTF-8 without one"
     if content.startswith(b"version https://git-lfs"):
-        return f"{file} is a pointer of Git LFS", "Run `git lfs pull`"
+        return f"{file} is a Git LFS pointer, not the file itself", "Run `git lfs pull`"
     try:
         text = content.decode()
         entries = json.loads(text) if file.suffix == ".json" else {}

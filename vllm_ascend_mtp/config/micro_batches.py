@@ -29,7 +29,7 @@ def configure_micro_batches(config: VllmConfig) -> None:
     )
     if parallel.use_ubatching:
         if parallel.num_ubatches != 2:
-            refuse("a step is cut into two micro-batches, and no more", "Remove --ubatch-size")
+            refuse("only two micro-batches per step are supported", "Remove --ubatch-size")
         thresholds = {"micro_batch_prefill_tokens": parallel.dbo_prefill_token_threshold}
         decode = parallel.dbo_decode_token_threshold
         if has_acl_graphs or decode != type(parallel).dbo_decode_token_threshold:

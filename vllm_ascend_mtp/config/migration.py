@@ -53,7 +53,10 @@ def migrate_arguments(arguments: EngineArgs) -> None:
     if (transfer := arguments.kv_transfer_config) is not None:
         listed = transfer.get_from_extra_config("connectors", [])
         if not isinstance(listed, list | tuple) or any(type(each) is not dict for each in listed):
-            refuse("MultiConnector's connectors are not a list of objects", "Write them as one")
+            refuse(
+                "MultiConnector's connectors are not a list of objects",
+                'Write them like [{"kv_connector": "MooncakeConnectorV1", ...}]',
+            )
     if arguments.speculative_config:
         with _aloud_once(arguments):
             arguments.speculative_config = sift(Place.SPECULATIVE, arguments.speculative_config)

@@ -37,7 +37,7 @@ def configure_pipeline(config: VllmConfig) -> None:
         (
             spec and (spec.custom_method or spec.method) != "mtp",
             "Medusa heads",
-            "--speculative-config, since they fill no cache",
+            "--speculative-config, since the heads have no KV cache to prefill",
         ),
         (model.is_multimodal_model, "a model that takes images", "--pipeline-parallel-size"),
         (

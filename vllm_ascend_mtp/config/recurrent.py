@@ -73,14 +73,14 @@ def _check_model(config: VllmConfig) -> None:
     if set(text.layer_types) != {"linear_attention", "full_attention"}:
         refuse_model("recurrent layers without any attention layer, or the reverse")
     if getattr(text, "linear_allow_neg_eigval", False):
-        refuse_model("a delta rule whose step may exceed 1")
+        refuse_model("a delta rule whose beta may exceed 1")
     if text.hidden_act != "silu" or getattr(text, "output_gate_type", "silu") == "sigmoid":
-        refuse_model("recurrent layers with another activation than SiLU")
+        refuse_model("recurrent layers with an activation other than SiLU")
     if model.dtype != torch.bfloat16:
         refuse("the delta-rule operators take bf16 only", "Pass --dtype bfloat16")
     if text.linear_num_key_heads % ranks:
         refuse(
-            f"the recurrent layers' {text.linear_num_key_heads} key heads cannot be shared out "
+            f"the recurrent layers' {text.linear_num_key_heads} key heads cannot be divided "
             f"among {ranks} TP ranks",
             "Use a --tensor-parallel-size that divides them",
         )
@@ -134,7 +134,7 @@ def _check_features(config: VllmConfig) -> None:
     description = getattr(config.quant_config, "description", None)
     if config.speculative_config and description and description.is_rotated:
         refuse(
-            "the checkpoint's states are rotated, and Qwen's MTP layer cannot turn them back",
+            "the checkpoint's states are rotated, and Qwen's MTP layer cannot undo the rotation",
             "Quantize it without a rotation, or remove --speculative-config",
         )
     if config.num_speculative_tokens >= MAX_RECURRENT_TOKENS:

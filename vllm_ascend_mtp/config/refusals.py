@@ -101,7 +101,7 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
-        (model.enable_prompt_embeds, "a prompt of embeddings", "--enable-prompt-embeds"),
+        (model.enable_prompt_embeds, "passing embeddings as the prompt", "--enable-prompt-embeds"),
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
         (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),
         (model.use_fp64_gumbel, "float64 sampling", "--use-fp64-gumbel"),
@@ -115,7 +115,7 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (
             parallel.expert_placement_strategy != "linear",
-            "another placement of experts",
+            "a non-linear expert placement",
             "--expert-placement-strategy",
         ),
         (
@@ -136,7 +136,7 @@ def _check_model(model: ModelConfig) -> None:
         (model.runner_type != "generate", "a pooling task"),
         (
             model.is_multimodal_model and model.architecture != "InternVLChatModel",
-            "inputs other than text, without being an InternVL",
+            "inputs other than text in an architecture other than InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
         (
@@ -268,7 +268,7 @@ def _check_layout(config: VllmConfig) -> None:
     ranks = ranks_of_a_stage(config)
     if parallel.enable_expert_parallel and ranks > (experts := expert_slots(config)):
         refuse(
-            f"expert parallelism gives each rank an expert, and {experts} experts do not go round "
-            f"{ranks} ranks",
+            f"expert parallelism needs at least one expert per rank, but there are {experts} "
+            f"experts for {ranks} ranks",
             "Use fewer ranks, or --enable-eplb for redundant experts",
         )

@@ -55,7 +55,7 @@ class ShardSizes:
                     refuse(
                         f"{part}_tensor_parallel_size is {size}, which does not divide {what}, "
                         f"{whole}",
-                        "Use a size that does",
+                        "Use a size that divides it",
                     )
 
 

@@ -63,4 +63,4 @@ def _keep(place: Place, name: str, value: Any, kept: dict[str, Any]) -> None:
     except ValidationError:
         if not rule.is_lenient:
             refuse(f"{name} in {place.value} is {value!r}", rule.kind.remedy)
-        record(place, name, ignored(f"It is {value!r}, so the default holds", rule.kind.remedy))
+        record(place, name, ignored(f"It is {value!r}, so the default is used", rule.kind.remedy))

@@ -82,7 +82,7 @@ def draw(bench: Bench) -> None:
         return Draw(vocabulary, device)(logits.to(device), ones, keys, positions, filters).cpu()
 
     if not torch.equal(drawn_on(bench.device), drawn_on(torch.device("cpu"))):
-        raise RuntimeError("it gave other tokens than the host did from the same seeds")
+        raise RuntimeError("it sampled different tokens than the host did from the same seeds")
 
 
 def _projections(bench: Bench) -> dict[str, tuple[int, int]]:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from vllm_ascend_mtp.config.refusals import refuse
 
 FLOATS = "BF16", "F16", "F32"
-DAMAGED = "Check that the checkpoint is whole, and that its description and config.json are its own"
+DAMAGED = "Check that the checkpoint is complete, and matches its description and config.json"
 
 
 class Checkpoint:

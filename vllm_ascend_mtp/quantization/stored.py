@@ -99,7 +99,7 @@ class Stored:
             first = f"{self.need.fused_with}.{name}"
             if self._read(name).item() != self.checkpoint.read(first).item():
                 refuse(
-                    f"{self.need.layer}.{name} differs from {first}, though they have one input",
+                    f"{self.need.layer}.{name} differs from {first}, but they share an input",
                     "Calibrate the two layers together",
                 )
 

@@ -59,7 +59,7 @@ class HandBackScheduler(TransferScheduler):
         ):
             return "must have a list of token ids as its output"
         if not self._can_resume(request):
-            return "cannot serve logprobs, a grammar, images or several choices"
+            return "cannot be used with logprobs, a grammar, images or several choices"
         if self._has_forked(output):
             return "cannot have the fork token in its output"
         if len(output) >= min(request.max_tokens, self.max_model_len - request.num_tokens):

@@ -30,8 +30,8 @@ _SAMPLED_WEIGHTS = 16
 def require_known(version: int, sender: str) -> None:
     if not 0 <= version <= VERSION:
         raise ValueError(
-            f"the {sender} server's messages have version {version}, and its peer knows those up "
-            f"to {VERSION}. Run the same release of vllm-ascend-mtp on both"
+            f"the {sender} server's messages have version {version}, but its peer supports only "
+            f"versions up to {VERSION}. Run the same release of vllm-ascend-mtp on both"
         )
 
 

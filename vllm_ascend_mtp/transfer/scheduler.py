@@ -16,8 +16,8 @@ from vllm_ascend_mtp.transfer.handover import check_params
 from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 
 _ONE_TOKEN = (
-    "A prefill server with pipeline and data parallelism gives a structured output only its first "
-    "token. Send the request through the router."
+    "A prefill server with pipeline and data parallelism can generate only the first token of a "
+    "structured output. Send the request through the router."
 )
 
 
