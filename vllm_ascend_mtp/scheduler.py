@@ -43,8 +43,9 @@ def extended(chosen: type, config: VllmConfig) -> type:
         is_prefill_server = config.kv_transfer_config.is_kv_producer
         additions.append(TransferScheduler if is_prefill_server else HandBackScheduler)
     if not issubclass(chosen, ForkScheduler):
-        # Last, so that it sees the other additions' errors and ends whole families for them.
-        additions += [ForkScheduler] * forks(config)
+        if forks(config):
+            # Last, so that it sees the other additions' errors and ends whole families for them.
+            additions.append(ForkScheduler)
     elif not forks(config):
         refuse(
             f"{chosen.__name__} is only for a model that forks, and not on a prefill server",

@@ -15,6 +15,7 @@ from vllm_ascend_mtp.balance.files import read_placement, slots_in
 from vllm_ascend_mtp.balance.placement import Layout
 from vllm_ascend_mtp.config.model_traits import (
     MTP_ARCHITECTURES,
+    expert_slots,
     ranks_of_a_stage,
     why_experts_stay,
 )
@@ -94,7 +95,7 @@ def moe_layers(config: VllmConfig) -> list[int]:
 def layout_of(config: VllmConfig) -> Layout:
     model, layers = config.model_config, moe_layers(config)
     experts, drafts = model.get_num_experts(), layers.count(model.hf_text_config.num_hidden_layers)
-    slots = experts + config.parallel_config.eplb_config.num_redundant_experts
+    slots = expert_slots(config)
     return Layout(experts, slots, ranks_of_a_stage(config), len(layers) - drafts, drafts)
 
 

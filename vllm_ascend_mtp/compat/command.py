@@ -5,6 +5,7 @@ from typing import Any
 from vllm.engine import arg_utils
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.config import files
 from vllm_ascend_mtp.config.refusals import refuse
 
@@ -24,8 +25,7 @@ def check_files_first() -> None:
             files.check_files(str(drafter), files.OF_A_DRAFTER)
         return stock(model=model, tokenizer=tokenizer, **more)
 
-    if stock.__module__ != __name__:
-        arg_utils.maybe_override_with_speculators = check_and_override
+    patch_once(arg_utils, "maybe_override_with_speculators", check_and_override)
 
 
 def require_a_count_of_drafts() -> None:
@@ -37,5 +37,4 @@ def require_a_count_of_drafts() -> None:
             refuse("--speculative-config has no num_speculative_tokens", f"Write it as {_DRAFTING}")
         return stock(cls, spec)
 
-    if stock.__module__ != __name__:
-        MTPSpeculatorConfig.adapt_draft_model_config = classmethod(adapt)
+    patch_once(MTPSpeculatorConfig, "adapt_draft_model_config", classmethod(adapt))

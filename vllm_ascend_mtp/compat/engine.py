@@ -9,6 +9,8 @@ from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.metrics.stats import SchedulerStats
 
+from vllm_ascend_mtp.compat.patching import patch_once
+
 EVERY_LEDGER = "every_step_ledger"
 
 
@@ -34,8 +36,7 @@ def extend_scheduler(extended: Callable[[type, VllmConfig], type]) -> None:
 
         return build
 
-    if stock.__module__ != __name__:
-        SchedulerConfig.get_scheduler_cls = get_scheduler_cls
+    patch_once(SchedulerConfig, "get_scheduler_cls", get_scheduler_cls)
 
 
 def gather_every_ledger() -> None:
@@ -48,5 +49,4 @@ def gather_every_ledger() -> None:
         engines = await client.call_utility_all_async("collective_rpc", method)
         return [ledger for ledgers in engines for ledger in ledgers]
 
-    if stock.__module__ != __name__:
-        AsyncMPClient.collective_rpc_async = call
+    patch_once(AsyncMPClient, "collective_rpc_async", call)

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.config.refusals import refuse
 
 FEATURES = {
@@ -26,5 +27,4 @@ def refuse_flags_by_name() -> None:
                 refuse(f"{feature} is not supported", f"Remove {flag}")
         return stock(arguments, *args, **kwargs)
 
-    if stock.__module__ != __name__:
-        EngineArgs.create_engine_config = create
+    patch_once(EngineArgs, "create_engine_config", create)

@@ -8,10 +8,7 @@ kernel directly, they replace the kernel and take its arguments in order.
 from collections.abc import Callable
 from typing import Any
 
-from vllm_ascend_mtp.compat import (
-    block_copy,
-    prompt_logprob,
-)
+from vllm_ascend_mtp.compat import block_copy, prompt_logprob
 from vllm_ascend_mtp.sampling import (
     bad_words,
     logit_bias,

@@ -6,6 +6,7 @@ from transformers import DeepseekV3Config
 from vllm.transformers_utils.config import HFConfigParser
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.quantization.description import description_file
 
 # What `--mindie_format` calls DeepSeek-V3 and R1. Neither transformers nor vLLM knows the name.
@@ -34,5 +35,4 @@ def let_the_description_decide() -> None:
             fields.pop("quantization_config", None)
         return entries, config
 
-    if stock.__module__ != __name__:
-        HFConfigParser.parse = parse
+    patch_once(HFConfigParser, "parse", parse)

@@ -17,6 +17,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.utils.math_utils import cdiv
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.moe.exchange import DEFAULT_BUFFER_MB, MEGABYTE, Dispatch
 
@@ -53,8 +54,7 @@ def size_hccl_buffers() -> None:
         with with_buffers(min(_group_buffer_mb(config, kwargs.get("group_name")), largest)):
             stock(group, *args, **kwargs)
 
-    if stock.__module__ != __name__:
-        GroupCoordinator.__init__ = create
+    patch_once(GroupCoordinator, "__init__", create)
 
 
 def _size_dispatch_buffer(config: VllmConfig) -> None:

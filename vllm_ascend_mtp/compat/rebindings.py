@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_mtp.compat.block_table import make_block_tables
 from vllm_ascend_mtp.compat.lite_experts import BalancedLiteExperts
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.compat.process_groups import size_hccl_buffers
 from vllm_ascend_mtp.compat.sampler import StepSampler
 from vllm_ascend_mtp.compat.staged_writes import apply_write
@@ -61,8 +62,7 @@ def refuse_configs_without_mtp_layers() -> None:
             refuse_missing_mtp_layer()
         stock(cls, spec)
 
-    if stock.__module__ != __name__:
-        MTPSpeculatorConfig.resolve_num_speculative_tokens = classmethod(resolve)
+    patch_once(MTPSpeculatorConfig, "resolve_num_speculative_tokens", classmethod(resolve))
 
 
 def replace_prometheus_logger(logger: type) -> None:
@@ -81,8 +81,7 @@ def migrate_speculative_configs() -> None:
         migrate_arguments(arguments)
         return stock(arguments, *args, **kwargs)
 
-    if stock.__module__ != __name__:
-        EngineArgs.create_speculative_config = create
+    patch_once(EngineArgs, "create_speculative_config", create)
 
 
 def scale_16_bit_images() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -45,9 +44,7 @@ def check_quantization(method: str) -> None:
 def check(config: VllmConfig) -> None:
     if config.model_config is None:
         return
-    for in_use, feature, remedy in _optional_features(config):
-        if in_use:
-            refuse(f"{feature} is not supported", remedy)
+    _check_features(config)
     _check_model(config.model_config)
     if config.load_config.load_format != "dummy":
         _tensor_names(config.model_config)
@@ -78,7 +75,7 @@ def refuse_missing_mtp_layer() -> NoReturn:
     )
 
 
-def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+def _check_features(config: VllmConfig) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     images = model.multimodal_config
     for in_use, feature, flag in (
@@ -105,6 +102,7 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
         (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),
         (model.use_fp64_gumbel, "float64 sampling", "--use-fp64-gumbel"),
+        # `compat/flags.py` refuses the next two earlier, unless the config bypassed `EngineArgs`.
         (parallel.enable_elastic_ep, "elastic expert parallelism", "--enable-elastic-ep"),
         (parallel.enable_fault_tolerance, "fault tolerance", "--enable-fault-tolerance"),
         (parallel.dcp_q_replicate, "replicating queries under DCP", "--dcp-q-replicate"),
@@ -124,7 +122,8 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
             "--all2all-backend",
         ),
     ):
-        yield in_use, feature, f"Remove {flag}"
+        if in_use:
+            refuse(f"{feature} is not supported", f"Remove {flag}")
 
 
 def _check_model(model: ModelConfig) -> None:
