@@ -23,7 +23,7 @@ def register() -> None:
 
         register_int8()
         logs.drop_untrue_lines()
-        modelslim.let_the_description_decide()
+        modelslim.drop_foreign_quantization_config()
         calls.guard_calls()
         flags.refuse_flags_by_name()
         engine.extend_scheduler(scheduler.extended)

@@ -170,9 +170,9 @@ class AscendPlatform(Platform):
         engine.gather_every_ledger()
         rebindings.migrate_speculative_configs()
         rebindings.scale_16_bit_images()
-        modelslim.let_the_description_decide()
+        modelslim.drop_foreign_quantization_config()
         command.check_files_first()
-        command.require_a_count_of_drafts()
+        command.require_num_speculative_tokens()
 
     @classmethod
     @override

@@ -66,13 +66,13 @@ def balanced(load: np.ndarray, old: np.ndarray, ranks: int) -> np.ndarray:
     # together.
     new = policy.rebalance_experts(EplbStats(torch.tensor(load), old.shape[1], 1, 1, ranks)).numpy()
     parted = [
-        _part_copies(tokens, held.reshape(ranks, -1))
+        _separate_copies(tokens, held.reshape(ranks, -1))
         for tokens, held in zip(load, new, strict=True)
     ]
     return policy.preserve_intragpu_slots(np.reshape(parted, new.shape), ranks, old)
 
 
-def _part_copies(tokens: np.ndarray, held: np.ndarray) -> np.ndarray:
+def _separate_copies(tokens: np.ndarray, held: np.ndarray) -> np.ndarray:
     """Separate copies of an expert that share a rank.
 
     They balance nothing, and vllm-ascend refuses a placement file that has them.

@@ -95,7 +95,7 @@ def _collective_rpc(
             f"{method} is part of the engine's own start-up or step", "Do not call it through RPC"
         )
     if changes_weights := method in ("reload_weights", "reset_weights"):
-        _require_rest(engine, method)
+        _require_paused(engine, method)
         # After a timeout, the weights would still change but the cache would not be reset.
         timeout = None
     answers = stock(engine, _answer, timeout, (method, args, kwargs or {}))
@@ -107,7 +107,7 @@ def _collective_rpc(
     return answers
 
 
-def _require_rest(engine: EngineCore, method: str) -> None:
+def _require_paused(engine: EngineCore, method: str) -> None:
     remedy = "Call /pause first, and /resume afterwards"
     if isinstance(engine, DPEngineCoreProc) and not engine.ignore_start_dp_wave:
         refuse(f"{method} needs all ranks of --data-parallel-size to be paused", remedy)

@@ -28,7 +28,7 @@ def check_files_first() -> None:
     patch_once(arg_utils, "maybe_override_with_speculators", check_and_override)
 
 
-def require_a_count_of_drafts() -> None:
+def require_num_speculative_tokens() -> None:
     """Require `num_speculative_tokens`, which vLLM compares with 1 before it sets a default."""
     stock = MTPSpeculatorConfig.adapt_draft_model_config.__func__
 

@@ -13,7 +13,7 @@ from vllm_ascend_mtp.quantization.description import description_file
 _MINDIE_DEEPSEEK = "deepseekv2"
 
 
-def let_the_description_decide() -> None:
+def drop_foreign_quantization_config() -> None:
     """Drop `quantization_config` from config.json if there is a ModelSlim description file.
 
     In such a checkpoint, the entry is either meant for MindIE or left over from an FP8 original.

@@ -58,7 +58,7 @@ def migrate_arguments(arguments: EngineArgs) -> None:
                 'Write them like [{"kv_connector": "MooncakeConnectorV1", ...}]',
             )
     if arguments.speculative_config:
-        with _aloud_once(arguments):
+        with _quiet_in_api_servers(arguments):
             arguments.speculative_config = sift(Place.SPECULATIVE, arguments.speculative_config)
 
 
@@ -67,7 +67,7 @@ def migrate_config(config: VllmConfig) -> None:
         return
     if not isinstance(given := config.additional_config, dict):
         refuse(f"--additional-config is {given!r}", 'Use an object, like {"lengths": "exact"}')
-    with _aloud_once(config.parallel_config):
+    with _quiet_in_api_servers(config.parallel_config):
         _migrate_flags(config)
         _migrate_transfer(config)
         # vLLM checks a config again in each process, and whenever it copies one.
@@ -94,7 +94,7 @@ def _variables() -> dict[str, str]:
     }
 
 
-def _aloud_once(process: EngineArgs | ParallelConfig) -> AbstractContextManager[None]:
+def _quiet_in_api_servers(process: EngineArgs | ParallelConfig) -> AbstractContextManager[None]:
     """Silence the log in API server processes, which parse the launcher's command line again."""
     repeats = process._api_process_count > 1 and process._api_process_rank >= 0
     return suppress_logging(logging.WARNING) if repeats else nullcontext()
@@ -135,10 +135,10 @@ def _migrate_flags(config: VllmConfig) -> None:
     eplb.communicator, eplb.enable_migration_batching = None, False
     for name in fusions:  # vLLM would turn some on, and log that they run.
         setattr(passes, name, False)
-    _schedule_a_pipeline_ahead(config)
+    _force_async_scheduling_for_pipeline(config)
 
 
-def _schedule_a_pipeline_ahead(config: VllmConfig) -> None:
+def _force_async_scheduling_for_pipeline(config: VllmConfig) -> None:
     from vllm.v1.executor.abstract import Executor
 
     flag, scheduler = "--no-async-scheduling", config.scheduler_config

@@ -56,7 +56,7 @@ def expand_segments() -> None:
         os.environ[name] = ",".join([*options, "expandable_segments:True"])
 
 
-def outlast_retransmissions() -> None:
+def extend_transfer_timeout() -> None:
     """Raise Mooncake's timeout, which by default expires while the NIC is still retransmitting."""
     if not os.environ.get(_TRANSFER_TIMEOUT):
         attempt_ms = 0.004096 * 2 ** int(os.environ.get("HCCL_RDMA_TIMEOUT") or 20)

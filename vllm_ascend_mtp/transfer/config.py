@@ -41,7 +41,7 @@ def configure_transfer(config: VllmConfig) -> None:
     _check_numbers(config)
     _check_sizes(config)
     PrefillHosts(config)
-    _deal_whole_blocks(config)
+    _interleave_by_block(config)
     _check_mooncake()
     transfer.kv_connector = _CONNECTOR
     transfer.kv_connector_module_path = f"{_PACKAGE}.connector"
@@ -103,7 +103,7 @@ def _check_sizes(config: VllmConfig) -> None:
             )
 
 
-def _deal_whole_blocks(config: VllmConfig) -> None:
+def _interleave_by_block(config: VllmConfig) -> None:
     parallel, block_size = config.parallel_config, config.cache_config.block_size
     if parallel.decode_context_parallel_size == 1:
         return

@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_ascend_mtp.config.variables import outlast_retransmissions
+from vllm_ascend_mtp.config.variables import extend_transfer_timeout
 from vllm_ascend_mtp.transfer.mapping import Holding, Layout
 from vllm_ascend_mtp.transfer.messages import Identity
 
@@ -60,7 +60,7 @@ class TransferRank(MooncakeConnectorWorker):
 def opening_mooncake(host: str) -> Iterator[None]:
     for name, value in _TCP_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    outlast_retransmissions()
+    extend_transfer_timeout()
     listening = _wildcard_listeners()
     yield
     if _is_loopback(host):
