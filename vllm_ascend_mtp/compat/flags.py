@@ -1,16 +1,17 @@
-"""Flags that vLLM would refuse first: without their names, or by asking for yet another flag."""
+"""Refuses unsupported flags early. vLLM's own errors omit the flag, or ask for another one."""
 
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.config.refusals import refuse
 
 FEATURES = {
     "--enable-sleep-mode": "sleep mode",
-    "--checkpoint-prepare-on-startup": "a checkpoint of the process",
+    "--checkpoint-prepare-on-startup": "checkpointing the process",
     "--enable-cumem-allocator": "CUDA's allocator",
-    "--enable-extensible-kv-cache": "a cache that grows",
+    "--enable-extensible-kv-cache": "an extensible KV cache",
     "--enable-elastic-ep": "elastic expert parallelism",
     "--enable-fault-tolerance": "fault tolerance",
     "--enable-return-routed-experts": "returning the routed experts",
@@ -26,5 +27,4 @@ def refuse_flags_by_name() -> None:
                 refuse(f"{feature} is not supported", f"Remove {flag}")
         return stock(arguments, *args, **kwargs)
 
-    if stock.__module__ != __name__:
-        EngineArgs.create_engine_config = create
+    patch_once(EngineArgs, "create_engine_config", create)
