@@ -79,8 +79,6 @@ def _grouped(call: Call, size: float) -> list[Piece]:
     columns = weight[0].numel() // inner
     if weight.dtype == torch.int32:
         entry, columns = "grouped_int4" if is_nz(weight) else "grouped_int4_untiled", 8 * columns
-    elif "swiglu" in call.name:
-        entry = "grouped_swiglu"
     else:
         entry = "grouped_int8" if int8 else "grouped_bf16"
     return [(entry, forms.product(size, call.rows, inner, columns, int8, call.experts))]
@@ -151,8 +149,6 @@ RULES: dict[str, Rule] = {
     "quant_matmul": _quant_matmul,
     "transpose_batchmatmul": _batch_matmul,
     "grouped_matmul": _grouped,
-    "grouped_matmul_swiglu_quant": _grouped,
-    "grouped_matmul_swiglu_quant_v2": _grouped,
     "fused_infer_attention_score_v2": _attention,
     "sparse_flash_attention": _sparse_attention,
     "kv_quant_sparse_flash_attention": _sparse_attention,
@@ -164,13 +160,9 @@ RULES: dict[str, Rule] = {
     "attention_update": _row_wise("merge", "local_out"),
     "rms_norm": _row_wise("rms_norm"),
     "add_rms_norm": _row_wise("add_rms_norm"),
-    "rms_norm_quant": _row_wise("norm_quant"),
-    "rms_norm_dynamic_quant": _row_wise("norm_quant"),
-    "add_rms_norm_quant": _row_wise("norm_quant"),
     "add_rms_norm_dynamic_quant": _row_wise("norm_quant"),
     "quantize": _row_wise("static_quant"),
     "dynamic_quant": _row_wise("dynamic_quant"),
-    "dynamic_block_quant": _row_wise("dynamic_quant"),
     "swiglu": _row_wise("swiglu"),
     "dequant_swiglu_quant": _row_wise("swiglu_quant"),
     "interleave_rope": _row_wise("rope"),
@@ -182,10 +174,9 @@ RULES: dict[str, Rule] = {
     "gather_pa_kv_cache": _by_token("cache_read", "key"),
     "moe_gating_top_k": _row_wise("gating"),
     "moe_init_routing_v2": _routing,
-    "moe_re_routing": _routing,
     "moe_finalize_routing": _routing,
     "moe_distribute_dispatch_v2": _exchange("dispatch"),
     "moe_distribute_combine_v2": _exchange("combine"),
     "top_k_top_p": _top_k_top_p,
 }
-"""By the operator's name without `npu_`. Some are for operators that the simulator still lacks."""
+"""The keys are the operators' names without `npu_`."""

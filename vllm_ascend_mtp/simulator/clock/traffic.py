@@ -193,11 +193,6 @@ class Meter:
     def _on_moe_finalize_routing(self, call: Call) -> None:
         call.scale(_BY_ROUTED_ROW, self._rows_filled)
 
-    def _on_moe_re_routing(self, call: Call) -> None:
-        """After an all-to-all, whose result has no spare rows."""
-        self._rows_filled = self._skew
-        call.scale(tuple(call.bytes), self._skew)
-
     def _route(self, call: Call, tokens: int, chance: float, local_experts: int) -> None:
         even = tokens * chance * local_experts / len(call.results[0])
         self._rows_filled = min(even * self._skew, max(even, 1))
