@@ -68,7 +68,7 @@ NEIGHBOURS = {
         lambda: zeros(4, 4, 4)[ids(2), :, ids(2)],
         lambda: zeros(4, 4, 4)[:, ids(2), ids(2)],
     ),
-    "index_put_impl of more than a little torch.int64": (
+    "index_put_impl beyond the size limits for torch.int64": (
         lambda: ids(4).index_put_((ids(101),), ids(101)),
         lambda: ids(4).index_put_((ids(100),), ids(100)),
     ),
@@ -88,7 +88,7 @@ NEIGHBOURS = {
         lambda: ids(2, 200_000).gather(1, ids(2, 1001)),
         lambda: zeros(2, 400_000).gather(1, ids(2, 1001)),
     ),
-    "atan2, which nobody has looked up": (
+    "atan2, which is not in the table": (
         lambda: zeros(4).atan2(zeros(4)),
         lambda: zeros(4).cos(),
     ),

@@ -1,4 +1,4 @@
-"""Puts the simulator where torch_npu would be."""
+"""Installs the simulator under the module names of torch_npu and torchair."""
 
 import importlib.machinery
 import importlib.util
@@ -40,8 +40,8 @@ def _refuse_another_backend() -> None:
     backend = torch._C._get_privateuse1_backend_name()
     if backend != "privateuseone":
         raise RuntimeError(
-            f"The NPU simulator needs PyTorch's one slot for an outside device, and '{backend}' "
-            "has taken it. Simulate in an environment without that package."
+            f"The NPU simulator needs PyTorch's PrivateUse1 backend, but '{backend}' has "
+            "already registered it. Simulate in an environment without that package."
         )
 
 

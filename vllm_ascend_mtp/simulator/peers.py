@@ -3,12 +3,12 @@
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Backend, _create_work_from_future
+from torch._C._distributed_c10d import Backend
 
 from vllm_ascend_mtp.simulator import runtime
+from vllm_ascend_mtp.simulator.hccl.stream import finished_work
 
 
 def stand_alone(ranks: int) -> None:
@@ -30,25 +30,21 @@ class _MirroredHosts(Backend):
         (table,) = tensors
         if opts.reduceOp == dist.ReduceOp.SUM:
             if table.shape[-1:] != (self.size(),):
-                raise NotImplementedError("Absent ranks can only sum a table with a column each.")
+                raise NotImplementedError(
+                    "Without its peers, a rank can only sum a tensor that has one column per rank."
+                )
             table[..., 1:] = table[..., :1]
-        return _done()
+        return finished_work([])
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         for output in outputs[0]:
             output.copy_(inputs[0])
-        return _done()
+        return finished_work([])
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         if opts.rootRank != self.rank():
-            raise NotImplementedError("An absent rank cannot broadcast.")
-        return _done()
+            raise NotImplementedError("Without its peers, a rank cannot receive a broadcast.")
+        return finished_work([])
 
     def barrier(self, opts: Any) -> dist.Work:
-        return _done()
-
-
-def _done() -> dist.Work:
-    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-    future.set_result([])
-    return _create_work_from_future(future)
+        return finished_work([])

@@ -1,4 +1,4 @@
-"""What the simulator can tell the plugin and hardware cannot."""
+"""Counters and checks that the simulator offers to the plugin, and that hardware lacks."""
 
 from collections import Counter
 
@@ -13,7 +13,7 @@ class Probe:
         }
 
     def ai_cpu_kernels(self) -> Counter[str]:
-        """The kernels behind that count, by operator and reason. Subtract an earlier answer."""
+        """Running totals of the AI CPU kernels, by operator and reason."""
         return Counter(runtime.native().ai_cpu_kernels())
 
     def begin_serving(self) -> None:

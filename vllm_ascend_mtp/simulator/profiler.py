@@ -1,6 +1,6 @@
 """`torch_npu.profiler`, whose trace is the clock's timeline.
 
-The real one logs a bad argument or a call out of turn, and goes on. This one raises.
+The real one logs a bad argument or a call out of order, and continues. This one raises.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _ExperimentalConfig:
 
 
 def schedule(wait: int, active: int, warmup: int = 0, repeat: int = 0) -> Schedule:
-    """PyTorch's, but for the order of the arguments."""
+    """PyTorch's schedule, with torch-npu's order of arguments."""
     return torch.profiler.schedule(wait=wait, warmup=warmup, active=active, repeat=repeat)
 
 

@@ -13,7 +13,7 @@ class ContractError(RuntimeError):
         return f"Ascend contract broken: {self.rule} (source: {self.source})"
 
 
-# While this is a list, a run goes on past each broken rule that it can, and leaves it here.
+# If this is a list, `report` appends errors to it instead of raising, so preflight finds them all.
 collected: list[ContractError] | None = None
 
 

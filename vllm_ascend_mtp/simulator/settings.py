@@ -48,7 +48,7 @@ def _positive(name: str, parse: Callable[[str], Number], default: Number) -> Num
     text = os.environ.get(_PREFIX + name)
     if text is None:
         return default
-    problem = ValueError(f"{_PREFIX}{name} must be a positive number, as {default}; got {text!r}.")
+    problem = ValueError(f"{_PREFIX}{name} must be a positive number like {default}; got {text!r}.")
     try:
         value = parse(text)
     except ValueError:

@@ -15,7 +15,7 @@ Listener = Callable[[str, int, int], None]
 
 
 def keep_shapes_only(memory_bytes: int) -> list[rules.ContractError]:
-    """For the rest of the process. Broken rules then gather in the list that this returns."""
+    """Drop tensor values for the rest of the process. Returns the list that collects errors."""
     runtime.native().keep_shapes_only(memory_bytes)
     rules.collected = []
     return rules.collected
@@ -23,7 +23,7 @@ def keep_shapes_only(memory_bytes: int) -> list[rules.ContractError]:
 
 @contextmanager
 def observed_by(observer: Observer, listener: Listener | None = None) -> Iterator[None]:
-    """Shows it each operator that the device runs, eagerly or in a replay."""
+    """Call `observer` for each operator that the device runs, eagerly or in a replay."""
     torch.accelerator.synchronize()
     runtime.native().set_observer(observer)
     runtime.native().set_listener(listener)

@@ -1,4 +1,4 @@
-"""What CANN makes of an ATen call on an A2 or A3. The device asks once for each form of a call."""
+"""How CANN runs an ATen call on an A2 or A3. The device caches this for each form of a call."""
 
 import functools
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def verdict_on(qualified_name: str, overload: str, values: list[Any]) -> Verdict
         return Verdict([])
     entry = ENTRIES.get(f"{name}.{overload.removesuffix('_out')}") or ENTRIES.get(name)
     if entry is None:
-        return Verdict([f"{name}, which nobody has looked up"])
+        return Verdict([f"{name}, which is not in the table"])
     dtype = entry.dtype(call)
     require(dtype not in entry.refuses, f"{name} does not take {dtype}", entry.source)
     kernels = []
@@ -42,7 +42,7 @@ def verdict_on(qualified_name: str, overload: str, values: list[Any]) -> Verdict
 
 @functools.cache
 def _schema_of(qualified_name: str, overload: str) -> tuple[str, list[str], list[str]]:
-    """The name that it shares with its in-place form, its arguments, and those that it writes."""
+    """The operator's name without underscores, its arguments, and the arguments that it writes."""
     arguments = torch._C._get_schema(qualified_name, overload).arguments
     return (
         qualified_name.partition("::")[2].strip("_"),

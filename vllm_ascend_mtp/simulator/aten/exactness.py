@@ -1,6 +1,6 @@
-"""Integer results that no source promises are poisoned, element by element.
+"""Poisons each element of an integer result that the vendor does not guarantee to be exact.
 
-The A2 and A3 kernels of these operators are closed, so their pages in ops-math are all there is:
+The A2 and A3 kernels of these operators are closed source, so the rules come from ops-math's docs:
 
 - aclnnRemainderTensorTensor promises int32 within 2**24 of zero, and nothing of int64. Floor
   division, which promises nothing, is held to the same.
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vllm_ascend_mtp.simulator.aten.call import Call
 
-# Takes a call's arguments before it runs. May return a function that spoils its results.
+# Takes a call's arguments before it runs. May return a function that poisons its results.
 Guard = Callable[[list[Any]], Callable[[list[Tensor]], None] | None]
 
 _FLOAT32_EXACT = 2**24

@@ -1,6 +1,6 @@
 """The shapes and strides that send a call to the AI CPU, whatever its dtype.
 
-Where CANN keeps a rare form on the AI cores and this does not, the count errs on the high side.
+CANN keeps a few rare forms on the AI cores that are counted here, so the count may be too high.
 """
 
 import math
@@ -76,7 +76,7 @@ def index_put(call: Call) -> str | None:
         or math.prod(target.shape[len(indices) :]) > 70
         or target.numel() > 5_400_000
     ):
-        return f"of more than a little {target.dtype}"
+        return f"beyond the size limits for {target.dtype}"
     return index(call)
 
 
@@ -98,10 +98,10 @@ def scatter(call: Call) -> str | None:
         return None if along_rows and width < 40_000 and len(indices) >= 48 else "on torch.bool"
     if target.dim() > 2 and not _same_but_for(call["dim"], target, indices):
         return "with an index smaller than its target"
-    # A half type is widened beside its copy.
+    # The kernel keeps an fp32 copy of a half-precision row, so an element takes 6 bytes.
     if width * (6 if target.dtype in HALF else target.element_size()) <= _SCATTER_ROW_BYTES:
         return None
-    # An older kernel on the cores takes a little more, and copies the whole target.
+    # An older AI core kernel accepts slightly longer rows, but copies the whole target.
     small = target.numel() <= 2**21 and indices.numel() <= 5500
     return None if small and target.dtype != torch.bfloat16 else "along a very long axis"
 

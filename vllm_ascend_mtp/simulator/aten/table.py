@@ -33,12 +33,12 @@ NEVER: set[torch.dtype] = set()
 
 @dataclass(frozen=True)
 class Entry:
-    # Without outer underscores or an overload, unless that overload is a different kernel.
+    # Names omit outer underscores, and the overload unless it runs a different kernel.
     names: str
     source: str
     on_cores: Collection[torch.dtype]
     dtype: Callable[[Call], torch.dtype] = first
-    # Describes a form that leaves the cores even in one of those dtypes.
+    # Returns a reason if the call runs on the AI CPU although its dtype is in `on_cores`.
     exception: Callable[[Call], str | None] | None = None
     refuses: Collection[torch.dtype] = ()
 
@@ -110,7 +110,7 @@ _TABLE = [
     Entry("sort", "ops-math/math/sort", FLOATS),
     Entry("topk", "ops-math/math/topk", FLOATS),
     Entry("searchsorted", "ops-math/math/search_sorted", NEVER),
-    # Making and moving
+    # Creating and copying tensors
     Entry("copy", "ops-math/math/cast", ALL | {torch.float64}, exception=layouts.cast),
     Entry("fill", "ops-math/conversion/fill", WIDE | INT8 | BOOL),
     Entry("zero", "ops-math/math/zero_op", NUMBERS | BOOL),

@@ -66,8 +66,8 @@ def aten_kernels(operator: str, overload: str, call: Call) -> list[Piece]:
     if any("strided view" not in kernel for kernel in ai_cpu) and _ENTRIES.get(name) != "random":
         main = 0 if name == "copy" else len(list(_preparations(name, call)))
         entry = "ai_cpu_sort" if name == "sort" else "ai_cpu"
-        looked_up = "nobody has looked up" not in ai_cpu[0]
-        pieces[main] = (entry, pieces[main][1]) if looked_up else pieces[main]
+        is_known = "not in the table" not in ai_cpu[0]
+        pieces[main] = (entry, pieces[main][1]) if is_known else pieces[main]
     if any("strided view" in kernel for kernel in ai_cpu):
         pieces[-1] = ("ai_cpu_view_copy", pieces[-1][1])
     return pieces
@@ -89,7 +89,7 @@ def made_contiguous(tensor: Tensor) -> Iterator[Piece]:
 
 
 def as_matrix(tensor: Tensor) -> Iterator[Piece]:
-    """A product takes a transposed matrix as it is."""
+    """A matmul reads a transposed matrix without copying it."""
     if tensor.dim() < 2 or not tensor.mT.is_contiguous():
         yield from made_contiguous(tensor)
 
@@ -192,7 +192,7 @@ def _on_ai_cpu(operator: str, overload: str, call: Call) -> list[str]:
 
 
 def _off_the_host(value: Any) -> Any:
-    """An observer sees host views, and a verdict takes those for the host's own tensors."""
+    """Replace an observer's host views with meta tensors, since `verdict_on` skips CPU tensors."""
     if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
     return [_off_the_host(item) for item in value] if isinstance(value, list) else value

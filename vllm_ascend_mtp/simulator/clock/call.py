@@ -20,15 +20,15 @@ class Call:
     arguments: dict[str, Any]
     results: list[Tensor]
     bytes: dict[str, float]
-    """By argument, and for the results together."""
+    """The bytes moved for each argument, and for all results under the key `RESULTS`."""
     half_flops: float = 0.0
     """An int8 operation counts as half of one."""
     rows: float = 0.0
-    """Of an operator that works by expert, the rows that hold a token."""
+    """For an expert operator, the rows that hold a token. For the delta rule, the chunks."""
     experts: float = 0.0
-    """And the experts that get one."""
+    """For an expert operator, the number of experts that receive a token."""
     lengths: tuple[Any, Any] = ((), ())
-    """Of attention, each request's queries and keys."""
+    """For attention, each request's query length and key length."""
     ranks: int = 1
     sent: float = 0.0
 
@@ -40,7 +40,10 @@ class Call:
             self.bytes[name] *= share
 
     def touch_entries(self, names: tuple[str, ...], entries: float) -> None:
-        """Of `[blocks, block size, ...]` caches, or `[blocks, 1, strips, block size, strip]`."""
+        """Count only `entries` tokens of each named paged cache.
+
+        A cache is `[blocks, block size, ...]` or `[blocks, 1, strips, block size, strip]`.
+        """
         for name in self.bytes.keys() & names:
             if (cache := self[name]).numel():
                 block_size = cache.shape[3 if cache.dim() == 5 else 1]
@@ -69,7 +72,7 @@ def _values_are_keys(arguments: dict[str, Any]) -> bool:
 
 @functools.cache
 def _signature(operator: str, overload: str) -> tuple[str, dict[str, int]]:
-    """The operator's short name, and how often it goes over each argument."""
+    """The operator's short name, and the number of memory passes over each argument."""
     name = operator.partition("::")[2]
     passes = {}
     for formal in torch._C._get_schema(operator, overload).arguments:

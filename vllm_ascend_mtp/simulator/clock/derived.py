@@ -1,4 +1,4 @@
-"""The entries that no rows stand behind, each from its nearest measured kin or a stated guess."""
+"""Cost entries without measurements. Each is derived from a similar kernel, or is a guess."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from vllm_ascend_mtp.simulator.clock import forms
 from vllm_ascend_mtp.simulator.clock.entry import PEAK_TFLOPS, ChipName, Entry, Unit
 
+# The assumed relative errors of an entry that is derived from a similar one, and of a guess.
 KIN_ERROR, GUESS_ERROR = 0.3, 0.5
 A2_SLOWER = PEAK_TFLOPS["A3"] / PEAK_TFLOPS["A2"]
 """A 910B3 has 20 cube cores where the measured chips have 24."""
@@ -16,14 +17,14 @@ _UNTILED = 1.25
 Entries = dict[str, Entry]
 
 
-def from_kin(kin: Entry, source: str, scale: float = 1.0, **constants: float) -> Entry:
+def derived_from(base: Entry, source: str, scale: float = 1.0, **constants: float) -> Entry:
     return replace(
-        kin,
-        constants={**kin.constants, **constants},
+        base,
+        constants={**base.constants, **constants},
         source=source,
-        error=max(kin.error, KIN_ERROR),
+        error=max(base.error, KIN_ERROR),
         measured=False,
-        scale=kin.scale * scale,
+        scale=base.scale * scale,
     )
 
 
@@ -32,18 +33,20 @@ def _stated(form: Any, unit: Unit, source: str, **constants: float) -> Entry:
 
 
 def kernels_for(chip: ChipName, fitted: Mapping[ChipName, Mapping[str, Entry]]) -> Entries:
-    """The chip's own entries, else the other chip's, and then those derived from either."""
+    """The chip's fitted entries, with gaps filled from the other chip, plus the derived entries."""
     if chip == "A3":
-        entries = {name: from_kin(kin, "A2's entry") for name, kin in fitted["A2"].items()}
+        entries = {name: derived_from(base, "A2's entry") for name, base in fitted["A2"].items()}
         entries.update(fitted["A3"])
     else:
-        entries = {n: from_kin(kin, "A3's entry", A2_SLOWER) for n, kin in fitted["A3"].items()}
+        entries = {
+            n: derived_from(base, "A3's entry", A2_SLOWER) for n, base in fitted["A3"].items()
+        }
         entries.update({name: _on_fewer_cores(entry) for name, entry in fitted["A2"].items()})
     return entries | _relatives(entries, chip) | _STATED
 
 
 def _on_fewer_cores(entry: Entry) -> Entry:
-    """A2's rows are a 910B2's. Only what moves at the memory's pace is as fast on a 910B3."""
+    """A2 was measured on a 910B2. For a 910B3, compute is scaled down and bandwidth is kept."""
     constants = dict(entry.constants)
     for name in constants:
         if name == "tflops":
@@ -54,17 +57,17 @@ def _on_fewer_cores(entry: Entry) -> Entry:
 
 
 def _relatives(entries: Entries, chip: ChipName) -> Entries:
-    def like(kin: str, why: str, scale: float = 1.0, **constants: float) -> Entry:
-        return from_kin(entries[kin], f"{kin}, {why}", scale, **constants)
+    def like(base: str, why: str, scale: float = 1.0, **constants: float) -> Entry:
+        return derived_from(entries[base], f"{base}, {why}", scale, **constants)
 
-    def in_int8(kin: str) -> Entry:
-        """Softmax and sorting stay as they are."""
-        rate = entries[kin].constants["tflops"]
+    def in_int8(base: str) -> Entry:
+        """Int8 halves only the matmul time, and not that of the softmax or the sort."""
+        rate = entries[base].constants["tflops"]
         rate = 1 / (1 / rate - 0.5 / PEAK_TFLOPS["A3"])
-        return like(kin, "with the cube's own time halved", tflops=rate)
+        return like(base, "with the cube's own time halved", tflops=rate)
 
     fp32_rate = entries["matmul_bf16"].constants["tflops"] / 4
-    # A2's own rows are of plain weights.
+    # A2 was measured with untiled weights, so only A3 needs this correction.
     untiled = like("matmul_int8", "on plain weights", _UNTILED)
     return {
         "matmul_fp32": like("matmul_bf16", "at a quarter of its rate", tflops=fp32_rate),

@@ -10,9 +10,9 @@ ChipName = Literal["A2", "A3"]
 Unit = Literal["cube", "mixed", "vector", "link", "ai_cpu", "dma"]
 
 PEAK_TFLOPS: dict[ChipName, float] = {"A2": 313, "A3": 376}
-"""Published, in bf16, for a 910B3 and for one die of an A3."""
+"""The published bf16 peaks of a 910B3 and of one die of an A3."""
 MEMORY_GBPS = 1360
-"""The best that a long kernel was seen to stream: 1.41 GB of experts in 1,038 microseconds."""
+"""The highest measured bandwidth of a long kernel: 1.41 GB of experts in 1,038 microseconds."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Entry:
     constants: Mapping[str, float]
     source: str
     error: float
-    """The median on rows left out of the fit. Where there are too few rows, it is assumed."""
+    """The median relative error on held-out measurements, or an assumed one if there are few."""
     measured: bool
     scale: float = 1.0
     shift: float = 0.0
 
     def microseconds(self, work: Work) -> float:
-        """Short kernels were measured on data in the L2 cache, which long ones must not inherit."""
+        """The rate is capped, because short kernels were measured with their data in L2 cache."""
         time = max(self.form(work, **self.constants), work.bytes / MEMORY_GBPS / 1e3)
         return self.scale * time + self.shift

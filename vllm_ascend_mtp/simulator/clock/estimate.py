@@ -1,4 +1,4 @@
-"""A timeline in a few figures."""
+"""Summarizes a timeline as a step's time, its breakdown and its error."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vllm_ascend_mtp.simulator.clock.kernel import Kernel
 from vllm_ascend_mtp.simulator.clock.timeline import Timeline
 
-# The host's prices are of other machines and other Python code, so they may be out by half.
+# The host's costs were measured on other machines and other code, so they may be off by half.
 _HOST_ERROR = 0.5
 
 
@@ -16,18 +16,18 @@ _HOST_ERROR = 0.5
 class Estimate:
     step_ms: float
     device_ms: float
-    """For which the device is busy."""
+    """How long the device is busy."""
     host_ms: float
-    """For which the host is busy. It overlaps the device's time, unless one waits for the other."""
+    """How long the host is busy. It overlaps the device's time, unless one waits for the other."""
     kernels: int
     kernel_ms: float
     """The sum of the kernels' times, each with the device to itself."""
     ms_by_operator: dict[str, float]
-    """The largest first. They add up to `device_ms`."""
+    """Each operator's time, largest first. The values add up to `device_ms`."""
     unmeasured_share: float
-    """Of `step_ms`: kernels without a measurement, and time that the device awaits the host."""
+    """The share of `step_ms` spent in unmeasured kernels, or waiting for the host."""
     error: float
-    """The mean of the prices' relative errors, by time, as if all erred in one direction."""
+    """The time-weighted mean of the relative errors, as if all were in the same direction."""
 
 
 def summarize(timeline: Timeline) -> Estimate:

@@ -17,7 +17,7 @@ _LONG_CONTEXT = 16384
 
 class Work(NamedTuple):
     bytes: float = 0.0
-    """Through the device's memory."""
+    """The bytes read from and written to device memory."""
     half_flops: float = 0.0
     """An int8 operation counts as half of one."""
     rows: float = 1.0
@@ -56,19 +56,19 @@ def by_element(work: Work, fixed: float, element_ns: float) -> float:
 
 
 def ramp(work: Work, fixed: float, all_cores: float, elements: float, gbps: float) -> float:
-    """Each core that joins costs time, until at `elements` all have joined."""
+    """The start-up cost grows with the cores in use. From `elements` on, all are in use."""
     joined = min(work.rows * work.width / elements, 1)
     return fixed + all_cores * joined + _moving(work.bytes, gbps)
 
 
 def by_row(work: Work, fixed: float, all_cores: float, row_ns: float, gbps: float) -> float:
-    """A core joins for each row."""
+    """The start-up cost grows with the cores in use, which is one for each row."""
     joined = min(work.rows / VECTOR_CORES, 1)
     return fixed + all_cores * joined + work.rows * row_ns / 1e3 + _moving(work.bytes, gbps)
 
 
 def waves(work: Work, fixed: float, rows_at_once: float, element_ns: float, gbps: float) -> float:
-    """One core walks a whole row, so a few long rows take as long as a full wave of them."""
+    """One core processes a whole row, so one row takes as long as `rows_at_once` of them."""
     walked = math.ceil(work.rows / rows_at_once) * work.width
     return fixed + walked * element_ns / 1e3 + _moving(work.bytes, gbps)
 
@@ -80,7 +80,7 @@ def rows_in_eights(work: Work, fixed: float, row_ns: float, element_ns: float) -
 
 
 def roofline(work: Work, fixed: float, gbps: float, tflops: float, serial: float) -> float:
-    """`serial` is how much of the shorter of moving and multiplying the longer fails to hide."""
+    """Memory time and compute time overlap, except for the share `serial` of the shorter one."""
     shorter, longer = sorted((_moving(work.bytes, gbps), _multiplying(work, tflops)))
     return fixed + longer + serial * shorter
 
@@ -88,7 +88,7 @@ def roofline(work: Work, fixed: float, gbps: float, tflops: float, serial: float
 def matmul(
     work: Work, fixed: float, inner_ns: float, gbps: float, tflops: float, serial: float
 ) -> float:
-    """However narrow a product is, one core must walk its inner axis."""
+    """Even a narrow matmul takes as long as one core needs for the inner dimension."""
     return max(roofline(work, fixed, gbps, tflops, serial), fixed + work.width * inner_ns / 1e3)
 
 
@@ -118,7 +118,7 @@ def collective(
     large_gbps: float,
     waiting: float,
 ) -> float:
-    """HCCL changes its algorithm above `small_bytes`. In a model, ranks also await each other."""
+    """HCCL changes its algorithm above `small_bytes`. `waiting` is the wait for other ranks."""
     time = fixed + _moving(min(work.sent, small_bytes), gbps)
     if work.sent > small_bytes:
         time = max(time, large_fixed + _moving(work.sent, large_gbps))

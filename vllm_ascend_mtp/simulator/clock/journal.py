@@ -1,4 +1,4 @@
-"""Writes down what the host asks and the device runs, and what orders them.
+"""Records the host's calls, the device's kernels and the dependencies between them.
 
 Each host thread and each stream is a lane, whose entries follow one another. Lanes meet at marks:
 one lane records a mark, and others wait for it.
@@ -23,7 +23,7 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Overhead:
-    """Time that keeps a lane busy and takes nothing from any other."""
+    """Time that keeps a lane busy without slowing down any other lane."""
 
     name: str
     microseconds: float
@@ -36,7 +36,7 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """For the latest record of the mark. With none in the journal, it has long been passed."""
+    """Waits for the latest record of the mark. If the journal has none, it does not block."""
 
     mark: int
 

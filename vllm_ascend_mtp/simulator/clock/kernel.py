@@ -1,4 +1,4 @@
-"""What the cost table tells the timeline."""
+"""The priced kernels and the fixed overheads from which a timeline is built."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ class Kernel:
     entry: str
     """The cost table's entry that priced it."""
     microseconds: float
-    """With the device to itself."""
+    """Its time when no other kernel is running."""
     demands: Mapping[Resource, float]
     """The share of each resource, from 0 to 1, that it keeps busy meanwhile."""
     error: float
     """The entry's relative error."""
     measured: bool
-    """False if no measurement of this kind of kernel stands behind the price."""
+    """False if the price is not based on a measurement of this kind of kernel."""
 
 
 @dataclass(frozen=True)
 class Overheads:
-    """In microseconds, but for the last."""
+    """All fields except `overlap` are in microseconds."""
 
     step: float
     """The host's own work in a step, besides its calls to the device."""
@@ -33,9 +33,9 @@ class Overheads:
     event: float
     """On the host, to record an event or to make a stream wait for one."""
     replay: float
-    """On the host."""
+    """On the host, to start a graph replay."""
     update: float
-    """On the host, for one task of a graph."""
+    """On the host, to update one task of a graph."""
     wait: float
     """From the end of the awaited work until the host goes on."""
     graph_start: float

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from vllm_ascend_mtp.simulator.clock.derived import A2_SLOWER, GUESS_ERROR, Entries, from_kin
+from vllm_ascend_mtp.simulator.clock.derived import A2_SLOWER, GUESS_ERROR, Entries, derived_from
 from vllm_ascend_mtp.simulator.clock.entry import ChipName, Entry
 from vllm_ascend_mtp.simulator.clock.forms import A2_NODE
 
@@ -38,7 +38,7 @@ def _in_model(entry: Entry, ranks: int) -> Entry:
 def _doubled(half: Entry) -> Entry:
     """From 16 ranks to 32, the measured rates fall by about a fifth."""
     old = half.constants
-    return from_kin(
+    return derived_from(
         half,
         "the entry for half as many ranks, with 1.5 times its fixed cost and 0.8 of its rate",
         **{name: 1.5 * old[name] for name in ("fixed", "large_fixed")},
@@ -47,14 +47,14 @@ def _doubled(half: Entry) -> Entry:
 
 
 def _on_a2(on_a3: Entry, kind: str, ranks: int) -> Entry:
-    """A node is a full mesh, so a few ranks use only a few links. Nodes are joined rank to rank."""
+    """A node is a full mesh, so bandwidth grows with its ranks. Each has its own network link."""
     nodes = max(ranks // A2_NODE, 1)
     crossing = (nodes - 1) / (nodes if kind == "all_to_all" else ranks)
     gbps = 1 / (1 / (min(ranks, A2_NODE) * _A2_LINK_GBPS) + crossing / _A2_NETWORK_GBPS)
     if kind == "all_reduce":
         gbps /= 2
     old, network = on_a3.constants, _A2_NETWORK_FIXED * (nodes > 1)
-    entry = from_kin(
+    entry = derived_from(
         on_a3,
         "A3's entry, held to the rates that msmodeling gives for A2's links",
         **{name: A2_SLOWER * old[name] + network for name in ("fixed", "large_fixed")},
@@ -65,7 +65,7 @@ def _on_a2(on_a3: Entry, kind: str, ranks: int) -> Entry:
 
 def _across_nodes(in_node: Entry, ranks: int) -> Entry:
     old = in_node.constants
-    entry = from_kin(
+    entry = derived_from(
         in_node,
         "the entry for one node, with each row that leaves the node sent over the network",
         fixed=old["fixed"] + _A2_NETWORK_FIXED,

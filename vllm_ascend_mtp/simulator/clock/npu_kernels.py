@@ -12,7 +12,7 @@ from vllm_ascend_mtp.simulator.clock.forms import Work
 from vllm_ascend_mtp.simulator.operators.formats import is_nz
 
 Rule = Callable[[Call, float], list[Piece]]
-"""Takes the call and its bytes."""
+"""Maps a call and the bytes that it moves to its kernels."""
 
 _LATENT_WIDTH = 512
 # Nine tokens on 20,000 keys is the indexer's largest measurement with a known context.
@@ -29,7 +29,7 @@ def npu_kernels(call: Call) -> list[Piece]:
 
 
 def _copies(call: Call) -> Iterator[Piece]:
-    """Kernels take paged caches where they lie."""
+    """The copies that make strided inputs contiguous. Paged caches are read in place."""
     paged = call.arguments.get("block_table") is not None
     for name, value in call.arguments.items():
         if not (name.endswith("_cache") or (paged and name.startswith(("key", "value")))):

@@ -15,7 +15,7 @@ from vllm_ascend_mtp.simulator.clock.npu_kernels import npu_kernels
 from vllm_ascend_mtp.simulator.clock.table import CostTable, cost_table
 from vllm_ascend_mtp.simulator.clock.traffic import Meter
 
-_COLLECTIVE_KIN = {"gather": "all_gather", "scatter": "all_gather", "transfer": "all_gather"}
+_PRICED_AS = {"gather": "all_gather", "scatter": "all_gather", "transfer": "all_gather"}
 _MOST_EXCHANGING_RANKS = 32
 _MOST_REMEMBERED = 1 << 16
 
@@ -29,7 +29,7 @@ def chip_of(device_name: str) -> ChipName:
 
 
 class Pricer:
-    """An observer of the simulated device. `skew` is the busiest rank's rows over the mean.
+    """An observer of the simulated device. `skew` is the busiest rank's load over the mean.
 
     A step waits for that rank, so it is the one priced. Under PCP, `copies` ranks route the same
     tokens. The lists that it returns are shared between calls, and must not be changed.
@@ -39,7 +39,7 @@ class Pricer:
         self, chip: ChipName, *, skew: float = 1.0, copies: int = 1, table: CostTable | None = None
     ) -> None:
         if not 1 <= skew < float("inf"):
-            raise ValueError(f"The skew is the busiest rank's load over the mean, so not {skew}.")
+            raise ValueError(f"The skew must be a finite number of at least 1, got {skew}.")
         self.table = table or cost_table(chip)
         if self.table.chip != chip:
             raise ValueError(f"The cost table is for {self.table.chip}, not {chip}.")
@@ -67,7 +67,7 @@ class Pricer:
         return self._known[key]
 
     def price(self, operator: str, name: str, work: Work, measured: bool = True) -> Kernel:
-        """One kernel, by the entry `name`. Unless `measured`, that entry is only its kin."""
+        """Price one kernel by the entry `name`. If not `measured`, it is for a similar kernel."""
         if name in ("dispatch", "combine"):
             across_nodes = f"{name}_{_listed(work.ranks)}"
             name = across_nodes if across_nodes in self.table.entries else name
@@ -91,7 +91,7 @@ class Pricer:
             ranks = 2  # Only the root's call names every rank.
         if ranks == 1:
             return [self.price(call.name, "copy", Work(size, width=size / 4))] if size else []
-        kind = call.name if call.name in KINDS else _COLLECTIVE_KIN.get(call.name, "all_reduce")
+        kind = call.name if call.name in KINDS else _PRICED_AS.get(call.name, "all_reduce")
         whole = max(call.bytes.get("sent", 0), call.bytes.get("filled", 0))
         # All of a transfer crosses the link, and only half of a gather between two ranks.
         work = Work(size, ranks=ranks, sent=whole * (2 if call.name == "transfer" else 1))
@@ -104,7 +104,7 @@ def _listed(ranks: int) -> int:
 
 
 def _demands(entry: Entry, work: Work, time: float) -> dict[Resource, float]:
-    """A kernel holds its cores while it works, whatever it waits for, and half while it starts."""
+    """A kernel occupies its cores fully, even while stalled, and by half during its fixed cost."""
     demands: dict[Resource, float] = {"memory": min(work.bytes / MEMORY_GBPS / 1e3 / time, 1)}
     busy = 1 - min(entry.scale * entry.constants["fixed"] / time, 1) / 2
     if entry.unit == "ai_cpu":
@@ -127,7 +127,7 @@ def _is_on_host(value: Any) -> bool:
 
 
 def _layout(value: Any) -> Any:
-    """All that an ATen call's kernels depend on."""
+    """A cache key that holds everything on which an ATen call's kernels depend."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list):

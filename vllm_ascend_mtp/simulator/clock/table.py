@@ -37,19 +37,19 @@ class CostTable:
     chip: ChipName
     entries: Mapping[str, Entry]
     overheads: Mapping[str, Overhead]
-    """By the fields of `Overheads`."""
+    """The keys are the field names of `Overheads`."""
 
     def corrected(
         self, name: str, source: str, error: float, scale: float, shift: float
     ) -> CostTable:
-        """One entry's prices, times `scale` and plus `shift`. Those derived from it stay."""
+        """Multiply one entry's prices by `scale` and add `shift`. Derived entries do not change."""
         old = self.entries[name]
         prices = {"scale": scale * old.scale, "shift": scale * old.shift + shift}
         new = Entry(old.form, old.unit, old.constants, source, error, True, **prices)
         return replace(self, entries={**self.entries, name: new})
 
     def with_overhead(self, name: str, value: float, *, source: str) -> CostTable:
-        """A table with one overhead as it was measured."""
+        """A copy of the table in which one overhead is replaced by a measured value."""
         if name not in self.overheads:
             raise ValueError(f"There is no overhead {name!r}, only {sorted(self.overheads)}.")
         return replace(self, overheads={**self.overheads, name: Overhead(value, source, True)})

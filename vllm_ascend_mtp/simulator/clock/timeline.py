@@ -1,4 +1,4 @@
-"""Plays a journal: when each of its entries starts and ends."""
+"""Computes when each entry of a journal starts and ends."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class _Player:
                 self.spans[each.round].append(span)
 
     def _slowdown(self, kernels: list[Kernel]) -> float:
-        """Kernels that overlap all go at the pace of the resource that they overdraw the most."""
+        """Overlapping kernels all slow down by the demand on the most oversubscribed resource."""
         if len(kernels) < 2:
             return 1
         demands: Counter[str] = Counter()
@@ -104,13 +104,13 @@ class _Player:
 
 
 def play(journal: Journal) -> Timeline:
-    """From an idle device until all is done."""
+    """The timeline of one run of the journal, starting on an idle device."""
     (timeline,) = _play_rounds(journal, rounds=1, in_flight=1)
     return timeline
 
 
 def play_steadily(journal: Journal, in_flight: int) -> Timeline:
-    """One of many such steps in a row, from the end of the one before to its own.
+    """The timeline of one step in steady state, from the end of the previous step to its own end.
 
     The host begins a step once it has the output of the step that is `in_flight` earlier.
     """

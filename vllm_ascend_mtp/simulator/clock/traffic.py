@@ -1,7 +1,7 @@
 """What each operator moves through device memory, and how much it multiplies.
 
 An operator reads each argument once and writes each result once, unless a rule here knows that it
-touches less. On shapes alone no router chooses, so tokens are taken to choose experts uniformly.
+touches less. Routers have no output on shapes alone, so the experts' load is taken to be uniform.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ class Collective:
 
 
 class Meter:
-    """An observer of the simulated device. Under PCP, `copies` ranks route the same tokens.
+    """Adds up the work of operator calls. Under PCP, `copies` ranks route the same tokens.
 
     This rank's experts get `skew` times the mean number of rows.
     """
@@ -78,11 +78,8 @@ class Meter:
         """An int8 operation counts as half of one."""
         self.collectives: dict[str, Collective] = {}
         self._copies, self._skew = copies, skew
-        # Of the latest routing: the shares of its rows that are filled, and of its experts in use.
+        # The shares of rows that hold a token and of experts in use, in the latest routing.
         self._rows_filled = self._experts_hit = 1.0
-
-    def __call__(self, operator: str, overload: str, values: list[Any], results: list[Any]) -> None:
-        self.measure(operator, overload, values, results)
 
     def measure(self, operator: str, overload: str, values: list[Any], results: list[Any]) -> Call:
         call = describe(operator, overload, values, results)
@@ -162,7 +159,7 @@ class Meter:
         call.bytes["state"] = slots * call["state"][0].nbytes
 
     def _on_chunk_gated_delta_rule(self, call: Call) -> None:
-        """The stages pass their results through memory, and so does each chunk its state."""
+        """The kernel's stages pass their results, and each chunk's state, through memory."""
         _, heads, value_width, key_width = call["initial_state"].shape
         lengths = call["actual_seq_lengths"].numpy().astype(np.int64)
         chunks = max(float(np.ceil(lengths / CHUNK).sum()), len(call["value"]) / CHUNK)

@@ -1,4 +1,4 @@
-"""torch.distributed's collectives, each spelt as who sends what to whom."""
+"""torch.distributed's collectives, each expressed as the tensors that ranks send and receive."""
 
 import sys
 from collections.abc import Sequence

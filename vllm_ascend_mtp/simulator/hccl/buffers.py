@@ -19,7 +19,7 @@ class Options:
     hccl_config: dict[str, int | str] = field(default_factory=dict, init=False)
 
     def buffer_mb(self) -> int:
-        """A group's own size comes before the environment's."""
+        """The group's own setting takes precedence over HCCL_BUFFSIZE."""
         others = sorted(self.hccl_config.keys() - {_SIZE})
         require(not others, f"hccl_config's {others} are not simulated", _SOURCE)
         size = self.hccl_config[_SIZE] if self.hccl_config else environment_mb()
@@ -34,7 +34,7 @@ def environment_mb() -> int:
 
 
 def hold(megabytes: int) -> Callable[[], object]:
-    """Take one buffer to send from and one to receive in. The result gives them back."""
+    """Reserve a send buffer and a receive buffer. Call the result to release them."""
     device = torch.accelerator.current_device_index()
     change = partial(runtime.native().hold_outside_allocator, device)
     change(2 * megabytes << 20)
@@ -42,5 +42,5 @@ def hold(megabytes: int) -> Callable[[], object]:
 
 
 def held_bytes() -> int:
-    """By all the communicators of the current device."""
+    """The memory that all communicators hold on the current device."""
     return runtime.native().hold_outside_allocator(torch.accelerator.current_device_index(), 0)

@@ -40,7 +40,7 @@ def _run(
     sources: list[int],
     reduction: str | None,
 ) -> None:
-    """With a reduction, what all the sources send is folded into the one tensor in `filled`."""
+    """With a reduction, the sources' tensors are reduced into the single tensor in `filled`."""
     exchange = find_communicator(communicator).exchange
     outgoing = dict(zip(targets, sent, strict=True))
     if reduction is None or not filled:
@@ -49,5 +49,5 @@ def _run(
     (result,) = filled
     parts = result.new_empty((len(sources), *result.shape))
     exchange(call, outgoing, dict(zip(sources, parts.unbind(), strict=True)))
-    # Every rank folds the same parts in the same order, so all get the same bits.
+    # Every rank reduces the same parts in the same order, so all get the same bits.
     result.copy_(REDUCTIONS[reduction](parts))

@@ -1,7 +1,8 @@
 """Where a group's collectives run, after `ProcessGroupHCCL::collective` in torch_npu.
 
-There each group has one stream, which first waits for the caller's. `Work.wait` makes the caller's
-wait for it in turn. A call that is waited for at once might as well run on the caller's stream.
+There, each group has its own stream, which first waits for the caller's stream. `Work.wait` then
+makes the caller's stream wait for the group's. A synchronous call is equivalent to one on the
+caller's stream, so it runs there.
 """
 
 from collections.abc import Callable
@@ -33,9 +34,13 @@ class OwnStream:
         if self._latest is not None and self._latest.tensors:
             self._latest.end.wait(streams.current_stream())
         launch()
-        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        done.set_result(outputs)
-        return _create_work_from_future(done)
+        return finished_work(outputs)
+
+
+def finished_work(outputs: list[Tensor]) -> dist.Work:
+    done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    done.set_result(outputs)
+    return _create_work_from_future(done)
 
 
 class _Started(dist.Work):

@@ -45,7 +45,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def _is_in_bad_fork() -> bool:
-    """Host memory survives a fork. `torch.manual_seed` seeds only a device that says so."""
+    """`torch.manual_seed` needs this to seed the device. Simulated memory survives a fork."""
     return False
 
 

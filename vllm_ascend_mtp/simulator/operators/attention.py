@@ -88,7 +88,7 @@ def attention_out(
     forwards_to=AttentionCall,
 )
 def get_max_workspace(check: Contract, **arguments: Any) -> Tensor:
-    """The binding takes the count of bytes for one of elements, and so gives twice the need."""
+    """The binding uses the byte count as an element count, so it allocates twice what is needed."""
     call = AttentionCall(check, **arguments)
     return call.query.new_empty(workspaces.most_bytes(call))
 
@@ -145,7 +145,7 @@ def _attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
 
 
 def _hide(call: AttentionCall, scores: Tensor, hidden: Tensor) -> None:
-    """A row that sees nothing comes out NaN here. CANN gives it an average that it never promises.
+    """A fully masked row gives NaN here. CANN returns an average, but does not guarantee that.
 
     The plain packed kernel adds its mask, so that a hidden NaN stays
     (block_epilogue_online_softmax.hpp). The others replace the score (vector_common.h).
@@ -171,7 +171,7 @@ def _weigh(call: AttentionCall, weights: Tensor, values: Tensor) -> Tensor:
 
 
 def _in_int8(weights: Tensor) -> Tensor:
-    """Each tile of keys has its weights rounded to 127ths of their largest.
+    """Quantize the softmax weights to int8, with one scale for each tile of keys.
 
     Their sum is taken before that (incre_flash_attention_preload_mla.h, DealBmm1ResBaseBlock).
     """
@@ -227,7 +227,7 @@ def _read_keys(call: AttentionCall) -> Iterator[_Keys | None]:
         None if tensor is None else _as_bsnd(tensor, call.key_layout, call.kv_heads)
         for tensor in (call.key, None if shares_value else call.value, call.key_rope)
     ]
-    # Fresh megabytes for every request would spend much of a long decode in page faults.
+    # The buffers are reused, because page faults in new ones would dominate a long decode.
     longest = max(call.kv_lengths, default=0)
     readers = [None if each is None else _reader(each, longest, call.kv_heads) for each in sources]
     table = None if call.block_table is None else call.block_table.tolist()

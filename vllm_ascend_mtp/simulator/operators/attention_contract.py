@@ -59,12 +59,12 @@ class AttentionCall:
     def __post_init__(self) -> None:
         self.query_layout, _, output_layout = self.input_layout.partition("_")
         self.output_layout = output_layout or self.query_layout
-        # Packed layouts string all requests along one token axis.
+        # Packed layouts concatenate all requests along one token axis.
         self.packed = "T" in self.query_layout
         self.heads = self.num_query_heads
         self.kv_heads = self.num_key_value_heads or self.heads
         self.int8 = self.query.dtype == torch.int8
-        # Of the ropes and of the output.
+        # The dtype of the RoPE inputs and of the output.
         self.half_dtype = torch.bfloat16 if self.int8 else self.query.dtype
         self._check_query()
         self._check_scales()
@@ -155,7 +155,9 @@ class AttentionCall:
             name = f"dequant_scale_{name}"
             scale = getattr(self, name)
             check.require(
-                (scale is not None) == self.int8, "{} must come with int8, and only then", name
+                (scale is not None) == self.int8,
+                "{} must come with an int8 query, and must be None otherwise",
+                name,
             )
             if scale is not None:
                 check.tensor(name, scale, FP32, shape, contiguous=True)
@@ -302,7 +304,7 @@ class AttentionCall:
         return lengths
 
     def _each(self, name: str, lengths: list[int], limit: int) -> list[int]:
-        """Per-request lengths from none (all at `limit`), one for all, or at least one each."""
+        """One length per request. An empty list means `limit`, and one entry applies to all."""
         if len(lengths) <= 1:
             lengths = (lengths or [limit]) * self.batch
         self.check.require(
@@ -335,7 +337,7 @@ class AttentionCall:
         )
         step, most = 16, 1024
         if not (self.has_rope or self.packed or self.head_dim in (64, 128)):
-            # The source takes up to 1024 for several query tokens, and the page only 512.
+            # CANN's source allows 1024 with several query tokens, but its docs allow only 512.
             step, most = 16 if self.single_query else 128, 512
         check.require(
             size in range(step, most + 1, step),
@@ -399,7 +401,7 @@ class AttentionCall:
         if self.has_rope or self.packed:
             check.one_of("sparse_mode for MLA or a packed layout", mode, (0, 3))
         self.causal = mode in (CAUSAL_FROM_TOP_LEFT, CAUSAL_FROM_BOTTOM_RIGHT)
-        # Only the mode is ignored there: a mask still applies, and is read as a full one.
+        # For a single query CANN ignores the mode, but still applies the mask as a full mask.
         check.require(
             not (self.causal and self.single_query and not self.has_rope),
             "sparse_mode {} is ignored for one query token without rope; use mode 0, or TND",

@@ -90,7 +90,7 @@ def blocks_in_use(
     "npu_kv_rmsnorm_rope_cache_v2(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index,"
     f" Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, {_LATENT_WRITE_OPTIONS},"
     " int? k_cache_dtype=None, int? ckv_cache_dtype=None) -> (Tensor, Tensor)",
-    # v2 has no page, and reaches the same kernel as v1.
+    # v2 is undocumented, and runs the same kernel as v1.
     source=page("npu_kv_rmsnorm_rope_cache"),
 )
 def kv_rmsnorm_rope_cache_v2(
@@ -120,7 +120,7 @@ def kv_rmsnorm_rope_cache_v2(
         "k_cache", k_cache, dtype, (None, None, 1, ROPE_DIM), contiguous=True, nonempty=True
     )
     blocks, block_size = k_cache.shape[:2]
-    # The page wants a scale for the rope too, but CANN's tiling and kernels take either alone.
+    # The docs require a RoPE scale too, but CANN's tiling and kernels accept either scale alone.
     stored, multiple = (dtype, 16) if c_kv_scale is None else (INT8, 32)
     if c_kv_scale is not None:
         check.tensor("c_kv_scale", c_kv_scale, FP32, (LATENT_DIM,))
@@ -200,7 +200,7 @@ def scatter_pa_kv_cache(
         source=_SCATTER_TILING,
     )
     if not check.shapes_only:
-        # The page forbids -1, but CANN's kernel (scatter_pa_kv_cache_normal.h) skips it.
+        # The docs forbid -1, but CANN's kernel (scatter_pa_kv_cache_normal.h) skips it.
         write_slots(check, "slot_mapping", slot_mapping, (key_cache, key), (value_cache, value))
 
 

@@ -1,4 +1,4 @@
-"""The checks that operators are written in, and the poison for what they leave undefined."""
+"""The argument checks that operators share, and the poison values for undefined outputs."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ HALF = (torch.bfloat16, torch.float16)
 FLOAT = (*HALF, torch.float32)
 FP32 = (torch.float32,)
 FP16 = (torch.float16,)
+BF16 = (torch.bfloat16,)
 INT8 = (torch.int8,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
@@ -87,7 +88,7 @@ def _fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
 
 
 def undefined(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """A tensor that spoils whatever reads it: NaN, or an integer too large to index anything."""
+    """A poisoned tensor, filled with NaN or with an integer that is too large to be an index."""
     dtype = dtype or like.dtype
     poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
     return like.new_full(shape, poison, dtype=dtype)

@@ -1,7 +1,7 @@
 """The gated delta rule over prompts, in chunks of 64 tokens.
 
-CANN's three stages hand each other bf16, and its products add to bf16 in memory. The same values
-are rounded here, but for one: the kernel rounds the quarters of a chunk's inverse separately.
+CANN's three stages pass their results in bf16, and its matmuls accumulate into bf16 memory. The
+same values are rounded here, except that the kernel rounds each quarter of a chunk's inverse.
 """
 
 from itertools import accumulate
@@ -10,20 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.contract import Contract
-from vllm_ascend_mtp.simulator.operators.delta_rule_contract import BF16, Tokens, require_given
+from vllm_ascend_mtp.simulator.operators.contract import BF16, Contract
+from vllm_ascend_mtp.simulator.operators.delta_rule_contract import Tokens, require_given
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 CHUNK = 64
 
 
 class _Chunks(NamedTuple):
-    """What each chunk's tokens give without the state, as `[chunks, heads, ...]`."""
+    """The terms of each chunk that do not depend on the state, as `[chunks, heads, ...]`."""
 
     corrections: Tensor
     """What the tokens would write into an empty state."""
     erasing_keys: Tensor
-    """Times the state, what it takes away from those corrections."""
+    """Their product with the state is subtracted from `corrections`."""
     reading_queries: Tensor
     scores: Tensor
     writing_keys: Tensor

@@ -1,4 +1,4 @@
-"""What the two operators of the gated delta rule both ask of their packed tokens."""
+"""The input checks that the two operators of the gated delta rule share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.contract import FP32, INT32, Contract
+from vllm_ascend_mtp.simulator.operators.contract import BF16, FP32, INT32, Contract
 
-BF16 = (torch.bfloat16,)
-# A unit vector that was scaled in bf16 may pass 1 by a rounding or two.
+# A unit vector that was scaled in bf16 may slightly exceed 1 through rounding.
 _LARGEST_NORMALISED = 1 + 2**-6
 
 
@@ -76,7 +75,7 @@ class Tokens:
         return query, key, self.value.float(), beta, gate
 
     def _check_values(self) -> None:
-        """NaN breaks no rule: padding may hold it, and it spoils only its own sequence."""
+        """NaN is allowed, because padding may hold it and it affects only its own sequence."""
         check = self.check
         for name, part in (("query", self.query), ("key", self.key)):
             stray = part.abs() > _LARGEST_NORMALISED

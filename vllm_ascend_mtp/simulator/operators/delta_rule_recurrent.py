@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vllm_ascend_mtp.simulator.operators.contract import INT32, Contract
-from vllm_ascend_mtp.simulator.operators.delta_rule_contract import BF16, Tokens, require_given
+from vllm_ascend_mtp.simulator.operators.contract import BF16, INT32, Contract
+from vllm_ascend_mtp.simulator.operators.delta_rule_contract import Tokens, require_given
 from vllm_ascend_mtp.simulator.operators.registry import operator
 
 _MOST_TOKENS = 8

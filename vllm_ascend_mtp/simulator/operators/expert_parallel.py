@@ -212,7 +212,7 @@ def _exchange(
     )
     check.require(
         communicator.buffer_mb == environment_mb(),
-        "the group's buffer must be HCCL_BUFFSIZE, {} MB, which the tiling may read for it, got {}",
+        "the group's buffer must be HCCL_BUFFSIZE, {} MB, since the tiling may use that, got {}",
         environment_mb(),
         communicator.buffer_mb,
         source="ops-transformer, mc2_hcom_topo_info.cpp",
@@ -220,7 +220,7 @@ def _exchange(
     own = _own_exchanges.get(communicator, 0)
     check.require(
         communicator.exchanges == own,
-        "no other collective may use the group {}, which has carried {}",
+        "no other collective may use the group {}, but {} did",
         call.group_ep,
         communicator.exchanges - own,
     )
@@ -229,6 +229,6 @@ def _exchange(
     description = (
         f"{check.operator} of {dtype} [{call.most_tokens}, {call.hidden}] to {call.choices} of "
         f"{call.moe_expert_num} experts with global_bs {call.global_bs}"
-        f"{', in layers' * call.hierarchical}"
+        f"{', hierarchical' * call.hierarchical}"
     )
     communicator.exchange(description, dict(enumerate(outgoing)), dict(enumerate(incoming)))

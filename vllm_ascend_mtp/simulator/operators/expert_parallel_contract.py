@@ -106,7 +106,7 @@ class ExpertExchange:
         if self.on_a3:
             arriving = self.local_experts * tokens * ranks * align(align(row, 32) + 64, 512)
             needed = 2 * (arriving + (self.choices + 1) * tokens * align(row, 512))
-            needed += 1024 * ranks  # Kept back after 9.1.0 (moe_distribute_check_win_size.h).
+            needed += 1024 * ranks  # Reserved after CANN 9.1.0 (moe_distribute_check_win_size.h).
         elif self.hierarchical:
             per_expert = align(tokens * (row + 16 * align(self.choices, 8)), 512)
             needed = (self.moe_expert_num + ranks // 4) * per_expert + 8 * _MB

@@ -13,7 +13,7 @@ _SOURCE = f"ops-math, aclnn_npu_format_cast.cpp, and {page('npu_format_cast')}"
 _CAST = Contract("npu_format_cast", _SOURCE, shapes_only=False)
 _ALLOCATION_SOURCE = "torch_npu/csrc/aten/common/TensorFactories.cpp"
 
-# The shape that was cast, by its address, which a kernel's view of a tensor shares.
+# The shape of each NZ tensor. The key is its storage address, which a kernel's host view shares.
 _tiled: dict[int, torch.Size] = {}
 
 
@@ -22,7 +22,7 @@ def is_nz(tensor: Tensor) -> bool:
 
 
 def require_nz(check: Contract, name: str, tensor: Tensor) -> None:
-    """A Meta kernel is shown no memory, so it cannot tell."""
+    """A meta tensor has no storage, so its format cannot be checked."""
     if not tensor.is_meta:
         check.require(is_nz(tensor), "{} must be in the NZ format, got ND", name)
         allow_nz(check, name, tensor)
@@ -33,7 +33,7 @@ def require_nd(check: Contract, name: str, tensor: Tensor) -> None:
 
 
 def allow_nz(check: Contract, name: str, tensor: Tensor) -> None:
-    """Tiles follow the shape that was cast, so no other view of them means anything."""
+    """The tiling depends on the shape that was cast, so any other view of it is invalid."""
     if is_nz(tensor):
         shape = _tiled[tensor.untyped_storage().data_ptr()]
         check.require(
@@ -65,7 +65,7 @@ def get_format(check: Contract, input: Tensor) -> int:
 
 
 def _cast_on_device(input: Tensor, acl_format: int, **packing: int | None) -> Tensor:
-    """A launch does not know where its result will lie, so this stands in front of it."""
+    """Runs in place of a launch, because a launched kernel does not know its result's address."""
     npu = torch.get_device_module("npu")
     _CAST.simulated("a packed dtype", any(packing.values()), (False,))
     _CAST.require(not npu.is_current_stream_capturing(), "a format cast cannot be captured")

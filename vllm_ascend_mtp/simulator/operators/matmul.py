@@ -131,7 +131,7 @@ def quant_matmul(
 def _quant_matmul_types(
     output: torch.dtype, per_token: bool
 ) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...]]:
-    """What the scale and the bias may be."""
+    """The dtypes that are allowed for the scale and for the bias."""
     wide = (torch.float32, torch.bfloat16)
     if output == torch.float16:
         # Without per-token scales an eager call also takes fp32, but a GE graph does not.
@@ -205,7 +205,7 @@ def grouped_matmul(
 
     listed = group_list.tolist()
     stops = list(accumulate(listed)) if group_list_type == 1 else listed
-    # The page wants the total to equal M, but expert parallelism leaves a tail on real hardware.
+    # The docs require the total to equal M, but on hardware expert parallelism leaves unused rows.
     check.require(
         stops[-1] <= len(rows),
         "group_list must cover at most {} rows, got {}",
@@ -233,13 +233,13 @@ def grouped_matmul(
     if per_token_scale:
         out *= per_token_scale[0].unsqueeze(1)
     if packed:
-        # The kernel splits x where it lies (op_kernel/grouped_matmul_antiquant_a8w4_msd_pre.h).
+        # The kernel overwrites x (op_kernel/grouped_matmul_antiquant_a8w4_msd_pre.h).
         rows[: stops[-1]] = torch.iinfo(torch.int8).max
     return [out.to(dtype)]
 
 
 def _int4_product(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
-    """The kernel splits x into two signed halves of a byte, which takes 8 from each value."""
+    """The kernel splits x into two signed 4-bit halves, which subtracts 8 from each value."""
     pairs = packed.view(torch.int8)
     weight = torch.stack([pairs << 4 >> 4, pairs >> 4], dim=-1).flatten(1)
     factors = scale.int().view(torch.float32).repeat_interleave(len(weight) // len(scale), 0)
@@ -287,7 +287,7 @@ def _grouped_output_dtype(
     per_token_scale: list[Tensor] | None,
     output_dtype: int | None,
 ) -> torch.dtype:
-    """Checks the scales too, since they go with it."""
+    """Also checks the scales, whose dtype depends on the output's."""
     if rows.dtype != torch.int8:
         check.one_of("output_dtype", output_dtype, (None, SCALAR_TYPES[rows.dtype]))
         check.require(not scale and not per_token_scale, "only int8 inputs take scales")

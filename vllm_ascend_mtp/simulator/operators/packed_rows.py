@@ -1,4 +1,4 @@
-"""A sparse layer's int8 cache row: the latent's levels, the rope, and a scale for each tile."""
+"""A sparse layer's int8 cache row: the int8 latent, the RoPE key, and a scale for each tile."""
 
 import torch
 from torch import Tensor

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_mtp.simulator.operators.cache import LATENT_DIM, by_strips, write_slots
-from vllm_ascend_mtp.simulator.operators.contract import FP32, INT8, INT64, Contract
+from vllm_ascend_mtp.simulator.operators.contract import BF16, FP32, INT8, INT64, Contract
 from vllm_ascend_mtp.simulator.operators.formats import require_nd, require_nz
 from vllm_ascend_mtp.simulator.operators.matmul import int8_product
 from vllm_ascend_mtp.simulator.operators.norms import normalize
@@ -13,10 +13,9 @@ from vllm_ascend_mtp.simulator.operators.quantization import quantize_rows, satu
 from vllm_ascend_mtp.simulator.operators.registry import operator
 from vllm_ascend_mtp.simulator.operators.rope import ROPE_DIM, deinterleave_and_rotate
 
-_BF16 = (torch.bfloat16,)
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 _PER_TENSOR, _PER_TILE = 1, 3
-# By the cache's mode, those of the weights that it goes with.
+# The values of `weight_quant_mode` that each `kv_cache_quant_mode` allows.
 _WEIGHT_MODES = {0: (0, 1, 2), _PER_TENSOR: (2,), _PER_TILE: (1, 2)}
 _TILING = "CANN ops-transformer after 9.1.0, attention/mla_prolog/op_host/mla_prolog_tiling.cpp"
 
@@ -68,8 +67,8 @@ def mla_prolog_v3(
 ) -> tuple[Tensor, ...]:
     check.one_of("weight_quant_mode", weight_quant_mode, (0, 1, 2))
     all_int8, up_int8 = weight_quant_mode == 2, weight_quant_mode > 0
-    check.tensor("token_x", token_x, INT8 if all_int8 else _BF16, (None, None), contiguous=True)
-    check.tensor("weight_uk", weight_uk, _BF16, (None, None, LATENT_DIM), contiguous=True)
+    check.tensor("token_x", token_x, INT8 if all_int8 else BF16, (None, None), contiguous=True)
+    check.tensor("weight_uk", weight_uk, BF16, (None, None, LATENT_DIM), contiguous=True)
     require_nd(check, "weight_uk", weight_uk)
     (tokens, hidden), (heads, nope, _), rank = token_x.shape, weight_uk.shape, weight_dq.shape[-1]
     check.one_of("He", hidden, _HIDDEN_SIZES)
@@ -88,13 +87,13 @@ def mla_prolog_v3(
             (hidden, LATENT_DIM + ROPE_DIM),
         ),
     ):
-        check.tensor(f"weight_{name}", weight, INT8 if is_int8 else _BF16, shape, contiguous=True)
+        check.tensor(f"weight_{name}", weight, INT8 if is_int8 else BF16, shape, contiguous=True)
         require_nz(check, f"weight_{name}", weight)
         _check_scale(check, f"dequant_scale_w_{name}", scale, is_int8, (1, shape[1]))
-    check.tensor("rmsnorm_gamma_cq", rmsnorm_gamma_cq, _BF16, (rank,), contiguous=True)
-    check.tensor("rmsnorm_gamma_ckv", rmsnorm_gamma_ckv, _BF16, (LATENT_DIM,), contiguous=True)
-    check.tensor("rope_sin", rope_sin, _BF16, (tokens, ROPE_DIM), contiguous=True)
-    check.tensor("rope_cos", rope_cos, _BF16, (tokens, ROPE_DIM), contiguous=True)
+    check.tensor("rmsnorm_gamma_cq", rmsnorm_gamma_cq, BF16, (rank,), contiguous=True)
+    check.tensor("rmsnorm_gamma_ckv", rmsnorm_gamma_ckv, BF16, (LATENT_DIM,), contiguous=True)
+    check.tensor("rope_sin", rope_sin, BF16, (tokens, ROPE_DIM), contiguous=True)
+    check.tensor("rope_cos", rope_cos, BF16, (tokens, ROPE_DIM), contiguous=True)
     check.simulated("kv_cache_quant_mode", kv_cache_quant_mode, _WEIGHT_MODES)
     check.one_of(
         "weight_quant_mode for this cache", weight_quant_mode, _WEIGHT_MODES[kv_cache_quant_mode]
@@ -132,7 +131,7 @@ def mla_prolog_v3(
         writes = [(kv_cache, latents.bfloat16()), (kr_cache, ropes)]
     if cache_mode == "PA_NZ":
         writes = [(by_strips(cache), rows) for cache, rows in writes]
-    # The page forbids -1, but CANN's kernel (service_scatter_cache.h) skips it.
+    # The docs forbid -1, but CANN's kernel (service_scatter_cache.h) skips it.
     write_slots(check, "cache_index", cache_index, *writes)
 
     latent = _project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
@@ -160,12 +159,12 @@ def mla_prolog_v3(
 
 def _check_caches(check: Contract, kv_cache: Tensor, kr_cache: Tensor, mode: int) -> None:
     width = PACKED_BYTES if mode == _PER_TILE else LATENT_DIM
-    dtype = INT8 if mode else _BF16
+    dtype = INT8 if mode else BF16
     check.tensor("kv_cache", kv_cache, dtype, (None, None, 1, width), contiguous=True)
     blocks, block_size = kv_cache.shape[:2]
     check.one_of("the block size", block_size, range(16, 1025, 16))
     rope_shape = None if mode == _PER_TILE else (blocks, block_size, 1, ROPE_DIM)
-    check.tensor("kr_cache", kr_cache, _BF16, rope_shape, contiguous=True)
+    check.tensor("kr_cache", kr_cache, BF16, rope_shape, contiguous=True)
     check.require(
         rope_shape or not kr_cache.numel(),
         "kr_cache must be empty beside packed rows",
@@ -185,7 +184,11 @@ def _check_caches(check: Contract, kv_cache: Tensor, kr_cache: Tensor, mode: int
 def _check_scale(
     check: Contract, name: str, scale: Tensor | None, needed: bool, shape: tuple[int, ...]
 ) -> None:
-    check.require((scale is not None) == needed, "{} must come with its mode, and only then", name)
+    check.require(
+        (scale is not None) == needed,
+        "{} must come with the quantization mode that uses it, and must be None otherwise",
+        name,
+    )
     if scale is not None:
         check.tensor(name, scale, FP32, shape, contiguous=True)
 

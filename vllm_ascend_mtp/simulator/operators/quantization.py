@@ -25,7 +25,7 @@ SCALAR_TYPES = {
     torch.qint8: 12,
     torch.bfloat16: 15,
 }
-# All that the chip's buffer holds. The page says 10,496, which the tiling applies to the input.
+# The widest output that fits the chip's buffer. The documented 10,496 is the input's width.
 _WIDEST_GROUPED_SWIGLU = 5248
 
 

@@ -26,7 +26,7 @@ class _Declaration:
 
 
 _declarations: list[_Declaration] = []
-# A library takes its operators with it when it is collected.
+# Kept alive, because a library unregisters its operators when it is garbage-collected.
 _libraries: list[torch.library.Library] = []
 
 

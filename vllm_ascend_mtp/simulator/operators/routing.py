@@ -87,8 +87,8 @@ def moe_gating_top_k(
     if norm_type == _SIGMOID:
         weights /= weights.sum(-1, keepdim=True).add_(eps)
     out.copy_(weights.mul_(routed_scaling_factor))
-    # The kernels sort the scores among lanes of padding, and never test for NaN. Nothing says where
-    # the sort puts it, so such a row may get the number of a lane (op_kernel/*_generalized.h).
+    # The kernels sort the scores together with padding, and NaN has no defined place in the order.
+    # A row with NaN may therefore get a padding index as an expert id (op_kernel/*_generalized.h).
     chosen.masked_fill_(ranking.isnan().any(-1, keepdim=True), torch.iinfo(torch.int32).max)
     return out, ids.copy_(chosen), scores if out_flag else undefined(scores, x.shape)
 
@@ -150,7 +150,7 @@ def moe_init_routing_v2(
     sizes = per_expert.tolist()
     order = ids.argsort(stable=True)[sum(sizes[:low]) : sum(sizes[:high])]
     kept = len(order)
-    # The kernels would skip the rows past it, and still give their places (moe_v3_gather_out.h).
+    # The kernels drop rows beyond `active_num`, but still return indices (moe_v3_gather_out.h).
     check.require(
         kept <= room, "active_num={} is not simulated: it would drop some of {} rows", room, kept
     )
@@ -227,7 +227,7 @@ def moe_finalize_routing(
     terms = rows.index_select(0, row_index.clamp_min(0)).float()
     if NO_ROW in values:
         terms.masked_fill_((row_index == NO_ROW).unsqueeze(1), 0)
-    # Some kernels skip a missing row and others weigh zeros, so its weight must be finite.
+    # Some kernels multiply a missing row's weight by zero, so that weight must be finite.
     if scales is not None:
         terms *= scales.reshape(pairs, 1)
     total = terms.view(tokens, choices, hidden).sum(1)

@@ -339,8 +339,8 @@ def _attend(
         scores = query[rows.span].float() @ latents.T
         scores += query_rope[rows.span].float() @ ropes.T
         scores.mul_(scale).masked_fill_(~seen.index_select(1, wanted)[:, None], -torch.inf)
-        # The kernel copies in a row's own entries alone, so NaN in another row's does not reach it
-        # (sparse_flash_attention_service_vector_mla.h). In one of its own it spoils the scores.
+        # The kernel reads only the entries that a row selected, so NaN in any other entry does not
+        # reach that row (sparse_flash_attention_service_vector_mla.h).
         attended = scores.softmax(-1) @ latents.nan_to_num_(0, 0, 0)
         attended.masked_fill_(~seen.any(1)[:, None, None], torch.nan)
         out[rows.span] = attended.masked_fill_(rows.reach[:, None] <= 0, 0)

@@ -31,9 +31,9 @@ _SMALLEST_UNTOUCHED = 32 << 20
 
 
 def most_bytes(call: AttentionCall) -> int:
-    """What serves any batch and any lengths: about 131 MB at DeepSeek's and GLM's head sizes.
+    """Enough for any batch and any lengths: about 131 MB at DeepSeek's and GLM's head sizes.
 
-    In int8 it serves only as many queries a request as were asked for.
+    For int8 it is enough only for this call's number of queries per request.
     """
     if call.int8:
         return _int8_bytes(call.heads * call.query_sizes.get("S", 256))

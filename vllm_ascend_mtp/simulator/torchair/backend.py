@@ -72,7 +72,7 @@ def _check_functional(graph: GraphModule, config: CompilerConfig) -> None:
         if node.op == "call_function" and node.target is not operator.getitem
     }
     opaque = sorted(name for name in called if name.startswith("vllm."))
-    require(not opaque, f"torchair cannot see into vLLM's operators: {opaque}", _CONVERTERS)
+    require(not opaque, f"torchair cannot convert vLLM's operators: {opaque}", _CONVERTERS)
     missing = sorted(name for name in called if not has_converter(name))
     require(not missing, f"these operators have no GE converter: {missing}", _CONVERTERS)
     require(

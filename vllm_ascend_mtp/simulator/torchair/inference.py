@@ -1,7 +1,7 @@
 """`torchair.inference.cache_compile`.
 
 Like the real one, it keeps the graph and Dynamo's rewritten bytecode, and loads them with no guard.
-So whatever was traced into a cache is what runs, be it right for this process or not.
+A cached graph therefore runs even if it does not match this process's model.
 """
 
 import functools
@@ -41,7 +41,7 @@ def cache_compile(
         "torchair/inference/_cache_compiler.py",
     )
     config = config or CompilerConfig()
-    # All that the real one tells caches apart by.
+    # The real cache key contains nothing more than this.
     rank = dist.get_rank() if dist.is_initialized() else 0
     key = hashlib.sha256(f"{func.__self__} {config} {dynamic} {ge_cache} {rank}".encode())
     return _Cached(func, Path(cache_dir, key.hexdigest(), func.__name__), config, dynamic)
