@@ -1,4 +1,4 @@
-"""Forked decoding done plainly: the root first, then each child alone from its whole prefix."""
+"""A reference for forked decoding. It runs the root, and then each child from its full prefix."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Parse:
     children: list[Branch]
     merged: list[int]  # With every branch's end token.
     text: str
-    margin: float  # The least lead of a chosen token's logit over the next best.
+    margin: float  # The smallest gap between a chosen token's logit and the second best.
 
 
 @dataclass

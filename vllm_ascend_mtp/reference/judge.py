@@ -1,8 +1,8 @@
 """Judges a greedy engine by feeding its own output to fp32 models.
 
-Equality with an fp32 run is the wrong test, since bf16 breaks near-ties. Right text is not enough
-either, since rejection sampling hides a broken drafter. So the judge asks whether each token was
-nearly the best, and how many drafts a right drafter would have had accepted.
+The output cannot be required to equal an fp32 run, because bf16 may resolve near-ties differently.
+Correct text is not enough either, because rejection sampling hides a broken drafter. So the judge
+checks that each token was nearly the best, and counts the accepted drafts of a correct drafter.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from transformers.utils import logging
 from vllm_ascend_mtp.reference.drafter import Drafter
 from vllm_ascend_mtp.reference.hybrid.drafter import HybridDrafter
 
-# In logits. docs/judge.md has the measurements behind it.
+# How far a token's logit may be below the best. docs/judge.md has the measurements behind it.
 MARGIN = 0.25
 
 Sample = tuple[Sequence[int], Sequence[int]]

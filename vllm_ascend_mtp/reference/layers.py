@@ -18,7 +18,7 @@ Config = Any
 
 
 class Entries(NamedTuple):
-    """What a cache would hold, unabsorbed: `[batch, heads, tokens, width]` each."""
+    """The expanded keys and values, each of shape `[batch, heads, tokens, width]`."""
 
     keys: Tensor
     values: Tensor
@@ -128,7 +128,7 @@ class Attention(nn.Module):
 
 
 class GroupedAttention(nn.Module):
-    """GLM-4's: groups of heads share keys and values, and the rope turns only part of a head."""
+    """GLM-4's grouped-query attention, in which RoPE rotates only part of each head."""
 
     indexer = None
 
@@ -173,7 +173,7 @@ class FeedForward(nn.Module):
 
 
 class Router(nn.Module):
-    """`noaux_tc` routing: the bias sways which experts are chosen, never their weights."""
+    """`noaux_tc` routing: the bias affects which experts are chosen, but not their weights."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

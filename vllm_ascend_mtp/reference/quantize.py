@@ -55,9 +55,9 @@ def quantize(
 ) -> None:
     """`types` overrides `kind` for the layers that match its patterns, like `*.0.*.o_proj`.
 
-    `rotate` turns the residual stream, as QuaRot does. `mindie_format` names files, norms and
+    `rotate` rotates the residual stream, as QuaRot does. `mindie_format` names files, norms and
     the model's type as ModelSlim does under `--mindie_format --fa_quant`. `cache_scales` adds
-    those of an int8 latent cache to the target's layers.
+    the scales of an int8 latent cache to the target's layers.
     """
     if kind not in KINDS:
         raise ValueError(f"The kind {kind!r} is not one of {', '.join(KINDS)}.")
@@ -182,7 +182,7 @@ def _quantize_layer(layer: str, type_: str, tensors: Tensors, inputs: Tensor | N
     if type_ != "W8A8":
         parts |= {"weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
     if type_ == "W4A8_DYNAMIC":
-        # An odd output channel takes the high half of a byte. Sums are ready for up to 16 ranks.
+        # Odd output channels take the high half of a byte. `scale_bias` is split for 16 TP ranks.
         parts["weight"] = (levels[1::2] * 16 + levels[::2] % 16).to(torch.int8)
         ranks = 16 if layer.endswith(("down_proj", "o_proj")) else 1
         parts["scale_bias"] = 8 * (levels * scale).unflatten(1, (ranks, -1)).sum(-1)
@@ -197,9 +197,9 @@ def _quantize_layer(layer: str, type_: str, tensors: Tensors, inputs: Tensor | N
 
 
 def _round_rows(weight: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Symmetric levels and a scale for each row. With few levels it pays to clip the largest."""
+    """Symmetric levels and a scale for each row. For int4, clipping outliers lowers the error."""
     peak = weight.abs().amax(1, keepdim=True)
-    # A static layer's bias is stored in steps of its row's scale, which must not be minute.
+    # A static layer's bias is stored in units of its row's scale, so that must not be tiny.
     peak = peak.where(peak > 0, peak.max().clamp(min=1e-6))
     scales = peak / top * torch.linspace(1, 0.5, 11 if top < 127 else 1)[:, None, None]
     levels = (weight / scales).round().clamp(-top - 1, top)
@@ -222,7 +222,7 @@ def _dequantize_layer(type_: str, parts: Tensors) -> Tensors:
 
 
 def _calibrate(source: Path, tensors: Tensors, layers: list[str], drafter: str) -> Tensors:
-    """The rows that each of `layers` takes while the float model reads a story and a chat."""
+    """Record the inputs of each of `layers` while the float model runs on a story and a chat."""
     if not layers:
         return {}
     judge, drafts = Judge(source), 2 * any(layer.startswith(drafter) for layer in layers)
@@ -273,7 +273,7 @@ def _copy_all_but_weights(source: Path, target: Path) -> None:
 
 
 def _write_weights(tensors: Tensors, directory: Path, stem: str, shards: int) -> None:
-    """A layer's tensors are dealt out over the shards, since a real one may straddle two."""
+    """A layer's tensors are spread over the shards, as they may be in a real checkpoint."""
     files = [f"{stem}-{n + 1:05}-of-{shards:05}" for n in range(shards)] if shards > 1 else [stem]
     places = {name: f"{files[n % shards]}.safetensors" for n, name in enumerate(sorted(tensors))}
     if "rot.weight" in places:

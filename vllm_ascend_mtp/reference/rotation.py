@@ -56,7 +56,7 @@ def rotate(original: Tensors, basis: Tensor) -> Tensors:
 
 
 def undo(rotated: Tensors, basis: Tensor) -> Tensors:
-    """In the first basis `rot.weight` is a gain, which the norms before the MTP layer take back."""
+    """In the original basis `rot.weight` is diagonal, so it is folded back into the final norms."""
     plain = _turn(rotated, basis.T)
     gain = (basis @ plain.pop("rot.weight") @ basis.T).diagonal()
     for name in list(plain):

@@ -1,1 +1,1 @@
-"""The `vllm-ascend-mtp` command. Nothing that serves imports it."""
+"""The `vllm-ascend-mtp` command. No serving code imports it."""

@@ -8,7 +8,7 @@ from vllm_ascend_mtp.balance.placement import imbalance
 
 _LEFT, _TOP, _MAP, _GAP, _BARS = 50, 70, 768, 30, 260
 _HOTTEST = 4
-"""Times the layer's mean."""
+"""The load that gets the darkest colour, as a multiple of the layer's mean."""
 _BEFORE, _AFTER = "#b0b0b0", "#1f6fb4"
 
 

@@ -1,4 +1,4 @@
-"""The right response of a text model that forks, in fp32."""
+"""Computes the expected response of a text model that forks, in fp32."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Forked decoding and P-MTP done plainly, in fp32: each branch alone, one token at a time."""
+"""An fp32 reference for forked decoding and P-MTP, which runs one branch and token at a time."""
 
 from collections.abc import Sequence
 from pathlib import Path

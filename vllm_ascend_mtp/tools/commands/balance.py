@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from vllm_ascend_mtp.tools.commands import CommandError
-from vllm_ascend_mtp.tools.commands.output import check_writable, standard_output_to_ourselves
+from vllm_ascend_mtp.tools.commands.output import check_writable, reserved_stdout
 
 SUMMARY = "plot a server's saved expert load, and write a placement that evens it out"
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(error) from None
     if not tokens.any():
         raise CommandError(f"{arguments.load} has counted no token yet. Send the server requests.")
-    with standard_output_to_ourselves():
+    with reserved_stdout():
         placement = balanced(tokens, layout.in_order(), ranks)
     before, after = (by_rank(tokens, each, ranks) for each in (layout.in_order(), placement))
     print(

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quick",
         action="store_true",
-        help="train a DeepSeek or GLM demo in a third of the time, on short chats alone",
+        help="train a DeepSeek or GLM demo in a third of the time, on short chats only",
     )
     parser.add_argument(
         "--chat", choices=MARKUPS, help="make it think and call a tool, in this model's markup"
@@ -67,9 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.family == PARSER and (arguments.base or arguments.quantize or arguments.chat):
-        raise CommandError(
-            f"{PARSER} is trained by itself, and takes no --base or --quantize, nor --chat."
-        )
+        raise CommandError(f"{PARSER} cannot be used with --base, --quantize or --chat.")
     if arguments.quick and (arguments.base or arguments.family in (PARSER, *HYBRIDS)):
         raise CommandError(
             "--quick shortens the training of a DeepSeek or GLM demo. "
@@ -81,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--cache-scales needs --quantize, and one of {', '.join(DENSE_MLA)}.")
     # On a busy machine, threads that spin while they wait make training many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    write = _write_hybrid if arguments.family in HYBRIDS else _write_storyteller
-    with _whole_or_nothing(arguments.directory) as staging:
+    write = _write_hybrid if arguments.family in HYBRIDS else _write_deepseek_or_glm
+    with _atomic_directory(arguments.directory) as staging:
         if arguments.family == PARSER:
             _write_parser(staging)
         elif arguments.quantize is None:
@@ -106,7 +104,7 @@ def _write_parser(directory: Path) -> None:
     write_checkpoint(train(), directory)
 
 
-def _write_storyteller(arguments: argparse.Namespace, directory: Path) -> None:
+def _write_deepseek_or_glm(arguments: argparse.Namespace, directory: Path) -> None:
     from vllm_ascend_mtp.tools.demo import quick_training, training
     from vllm_ascend_mtp.tools.demo.chat import add_chat
     from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
@@ -147,8 +145,8 @@ def _read_base(base: Path, family: str, config: dict[str, Any]) -> "Checkpoint":
 
 
 @contextmanager
-def _whole_or_nothing(directory: Path) -> Iterator[Path]:
-    """Yields a place to write, which one rename turns into `directory` if all goes well."""
+def _atomic_directory(directory: Path) -> Iterator[Path]:
+    """Yields a staging folder, which is renamed to `directory` only if the block succeeds."""
     target = directory.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise CommandError(

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from vllm_ascend_mtp.tools.commands import CommandError
-from vllm_ascend_mtp.tools.commands.output import check_writable, standard_output_to_ourselves
+from vllm_ascend_mtp.tools.commands.output import check_writable, reserved_stdout
 from vllm_ascend_mtp.tools.doctor import examination, machine, report
 
 SUMMARY = "check this machine's software, and run each operator that the plugin uses"
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_writable("--time", arguments.time)
         if arguments.torchair:
             raise CommandError("--time replays from ACL graphs. Remove --torchair.")
-    with standard_output_to_ourselves() as out:
+    with reserved_stdout() as out:
         checks = examination.examine(arguments.only, arguments.torchair, arguments.time)
         if arguments.json:
             results = list(checks)

@@ -11,8 +11,8 @@ from vllm_ascend_mtp.tools.commands import CommandError
 
 
 @contextmanager
-def standard_output_to_ourselves() -> Iterator[TextIO]:
-    """vLLM and CANN log to standard output. Meanwhile theirs goes to standard error."""
+def reserved_stdout() -> Iterator[TextIO]:
+    """Yields the real stdout, and meanwhile redirects vLLM's and CANN's logs to stderr."""
     with os.fdopen(os.dup(1), "w") as ours:
         os.dup2(2, 1)
         try:
@@ -23,6 +23,6 @@ def standard_output_to_ourselves() -> Iterator[TextIO]:
 
 
 def check_writable(option: str, file: Path) -> None:
-    """Before the work, so that none is lost."""
+    """Call this before a long run, so that a bad path does not lose its result."""
     if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
         raise CommandError(f"{option} {file} is not a file in a folder that can be written to.")

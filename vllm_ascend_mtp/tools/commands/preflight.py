@@ -12,7 +12,7 @@ from pathlib import Path
 
 import vllm_ascend_mtp
 from vllm_ascend_mtp.tools.commands import CommandError
-from vllm_ascend_mtp.tools.commands.output import check_writable, standard_output_to_ourselves
+from vllm_ascend_mtp.tools.commands.output import check_writable, reserved_stdout
 from vllm_ascend_mtp.tools.preflight.chips import CHIPS, GIB
 from vllm_ascend_mtp.tools.preflight.configuration import stage_model
 from vllm_ascend_mtp.tools.preflight.options import Options, Prompts
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
         recipe=arguments.quantize,
         calibration=arguments.calibration,
     )
-    with tempfile.TemporaryDirectory() as folder, standard_output_to_ourselves() as out:
+    with tempfile.TemporaryDirectory() as folder, reserved_stdout() as out:
         try:
             notes = stage_model(arguments.model, Path(folder))
         except ValueError as error:

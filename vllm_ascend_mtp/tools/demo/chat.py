@@ -1,6 +1,6 @@
 """A demo that thinks and calls a tool, in the markup of one of DeepSeek's or GLM's models.
 
-The reply is recited. Each of its tokens takes a spare id and a new channel of the hidden state,
+The reply is fixed. Each of its tokens takes a spare id and a new channel of the hidden state,
 from which the head and the drafter read the token that follows. Other tokens leave those channels
 at zero, so the stories stay as they were.
 """
@@ -35,7 +35,7 @@ _CLOSE = _marker("tool call end"), _marker("tool calls end")
 _SEPARATOR = _marker("tool sep")
 _GLM = "<tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"
 _MARKERS = {"<think>", "</think>", *_OPEN, *_CLOSE, _SEPARATOR, *_GLM}
-# A token has one successor, so none may come twice.
+# Each token has exactly one successor, so no token may appear twice in a reply.
 CALLS = {
     "deepseek-v3": (
         *(*_OPEN, "function", _SEPARATOR, *_NAME),
@@ -66,8 +66,8 @@ _TEMPLATE = """\
 {%- endif %}"""
 
 _CHANNELS = 64
-_LOUD = 1024.0  # Beside it, what the layers add to a recited token's state is nothing.
-_SURE = 2.0
+_EMBEDDING_GAIN = 1024.0  # Large enough that what the layers add to the state is negligible.
+_LOGIT_GAIN = 2.0
 _NORMS = "norm", "enorm", "hnorm", "input_layernorm", "post_attention_layernorm"
 _WRITERS = "o_proj", "down_proj", "eh_proj"
 _READERS = (
@@ -79,7 +79,7 @@ _READERS = (
 def add_chat(model: Checkpoint, markup: str) -> None:
     reply = "<think>", *THOUGHT, "</think>", *REMARK, *CALLS[markup]
     ids = range(vocabulary.SIZE - len(reply), vocabulary.SIZE)
-    model.tokenizer = _respelt(model, dict(zip(ids, reply, strict=True)))
+    model.tokenizer = _tokenizer_with(model, dict(zip(ids, reply, strict=True)))
     first = model.config["hidden_size"]
     _add_channels(model)
     for name, tensor in model.tensors.items():
@@ -87,17 +87,17 @@ def add_chat(model: Checkpoint, markup: str) -> None:
         for channel, (token, following) in enumerate(pairwise([*ids, vocabulary.EOS]), first):
             if module == "embed_tokens":
                 tensor[token] = 0
-                tensor[token, channel] = _LOUD
+                tensor[token, channel] = _EMBEDDING_GAIN
             elif module in ("lm_head", "head"):
-                tensor[following, channel] = _SURE
+                tensor[following, channel] = _LOGIT_GAIN
             elif module == "eh_proj":  # The first half of its input is the embedding.
-                tensor[channel, channel] = _LOUD
+                tensor[channel, channel] = _EMBEDDING_GAIN
 
 
 def _add_channels(model: Checkpoint) -> None:
     width = model.config["hidden_size"]
     model.config["hidden_size"] += _CHANNELS
-    gain = math.sqrt(width / (width + _CHANNELS))  # A norm's mean now takes in the zeros.
+    gain = math.sqrt(width / (width + _CHANNELS))  # A norm's mean now includes the zeros.
     for name, tensor in model.tensors.items():
         module, kind = name.split(".")[-2:]
         if kind != "weight":
@@ -113,7 +113,7 @@ def _add_channels(model: Checkpoint) -> None:
         model.tensors[name] = tensor
 
 
-def _respelt(model: Checkpoint, texts: dict[int, str]) -> PreTrainedTokenizerFast:
+def _tokenizer_with(model: Checkpoint, texts: dict[int, str]) -> PreTrainedTokenizerFast:
     plain = vocabulary.build_tokenizer(model.config["max_position_embeddings"])
     stored = json.loads(plain.backend_tokenizer.to_str())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str

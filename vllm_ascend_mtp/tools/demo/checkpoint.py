@@ -24,11 +24,11 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     tokenizer: PreTrainedTokenizerFast | None = None
-    """In place of the plain one."""
+    """If set, it is saved instead of the default tokenizer."""
 
     @classmethod
     def read(cls, directory: Path) -> Self:
-        """In fp32."""
+        """Read a checkpoint, and convert its tensors to fp32."""
         config = json.loads((directory / "config.json").read_text(encoding="utf-8-sig"))
         tensors = load_file(directory / "model.safetensors")
         return cls(config, {name: tensor.float() for name, tensor in tensors.items()})

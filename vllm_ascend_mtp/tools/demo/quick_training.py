@@ -1,7 +1,6 @@
 """A shorter training of the demo model, for a first try. It sees chats and no long story.
 
-`training.py` names the tests' cached model by its digest, so this recipe borrows from it and
-changes nothing in it.
+The tests' cached model is keyed by a hash of `training.py`, so this recipe is in a separate file.
 """
 
 import random

@@ -1,1 +1,1 @@
-"""`vllm-ascend-mtp doctor`: whether this machine can run the plugin, and what to mend if not."""
+"""`vllm-ascend-mtp doctor`: whether this machine can run the plugin, and what to fix if not."""

@@ -27,7 +27,7 @@ def check_capacity() -> Result:
         held = sum(name in graphs for name in names)
         return Result(NAME, "failed", f"after {held}: {summarise(error)}", remedy)
     if ran != GRAPHS:
-        return Result(NAME, "failed", f"{GRAPHS} replays did the work of {ran}", remedy)
+        return Result(NAME, "failed", f"{ran} of {GRAPHS} replays took effect", remedy)
     return Result(NAME, "ok", "captured and replayed")
 
 

@@ -23,7 +23,7 @@ class KeyLengths:
 
 @dataclass(frozen=True)
 class Weights:
-    """An input that `run` receives prepared, as at load. Every trial keeps the first one's."""
+    """An input that `run` receives prepared, as at load. All trials use the same weights."""
 
     tensors: tuple[Tensor, ...]
     prepare: Callable[..., Any]

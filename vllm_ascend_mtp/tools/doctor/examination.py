@@ -13,7 +13,7 @@ def examine(only: str, torchair: bool, times: Path | None = None) -> Iterator[Re
         results = list(stage())
         yield from results
         if not is_healthy(results):
-            yield Result("operators", "skipped", "mend the failures above first")
+            yield Result("operators", "skipped", "fix the failures above first")
             return
     if times is None:
         yield from _check_operators(only, torchair)

@@ -34,12 +34,12 @@ def check_pair(names: list[str]) -> list[Result]:
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
-    """Says why a result may be missing. A rank whose peer has gone would wait for it for long."""
+    """Returns why a result may be missing. It stops at a failure, since the peer would hang."""
     deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in ranks]
         if any(statuses) or None not in statuses:
-            return "a rank stopped first"
+            return "a rank stopped before this check"
         time.sleep(0.1)
     return f"no answer in {_TIMEOUT_S} s"
 

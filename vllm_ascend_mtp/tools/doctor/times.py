@@ -12,7 +12,7 @@ from vllm_ascend_mtp.tools.timing.samples import SAMPLES
 from vllm_ascend_mtp.tools.timing.stopwatch import OVERHEADS, time_kernel
 from vllm_ascend_mtp.tools.timing.times import VERSION, Times
 
-_REMEDY = "The clock keeps its own price for this. Run `doctor` without --time to check it."
+_REMEDY = "The clock keeps its default cost here. Run `doctor` without --time to find the cause."
 
 
 def time_kernels(only: str, file: Path) -> Iterator[Result]:
@@ -50,7 +50,7 @@ def _time(name: str, times: Times) -> str:
 
 
 def _rehearse_on_shapes() -> list:
-    """A CPU would take hours over these sizes. Returns where broken contracts gather."""
+    """These sizes would take hours on a CPU. Returns the list that collects contract errors."""
     from vllm_ascend_mtp.simulator.shapes import keep_shapes_only
 
     return keep_shapes_only(CHIPS["A2"].memory_bytes)

@@ -34,7 +34,7 @@ class _DeviceInputs:
         self.arguments: Inputs = {}
 
     def load(self, trial: int) -> Outputs:
-        """Returns what the case should give."""
+        """Load a trial's inputs onto the device, and return the expected outputs."""
         torch.default_generator.manual_seed(trial)
         on_host = self._case.inputs(trial)
         for name, value in on_host.items():

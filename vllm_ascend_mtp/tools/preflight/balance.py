@@ -13,7 +13,7 @@ from vllm_ascend_mtp.config.model_traits import why_experts_stay
 
 
 def skews(config: VllmConfig, path: Path) -> tuple[float, float | None]:
-    """As the server starts, and then, if that is from a placement file, in the default order."""
+    """The skew at start-up. With a placement file, also the skew in the default order."""
     if reason := why_experts_stay(config):
         raise ValueError(f"--expert-load cannot be used. {reason}.")
     (counted, tokens, _), layout = read_load(path), layout_of(config)

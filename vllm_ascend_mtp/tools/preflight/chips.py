@@ -17,7 +17,7 @@ class Chip:
 
 
 CHIPS = {
-    # Sources disagree on an A2's bandwidth. An A3 die's is above them all, and so keeps a bound.
+    # Sources disagree on an A2's bandwidth. An A3 die's is higher, so the roofline still holds.
     "A2": Chip("Ascend910B3", 65_452_113_920, 1.6e12, 313e12, 1),
     "A3": Chip("Ascend910_9391", 65_787_658_240, 1.6e12, 376e12, 2),
 }

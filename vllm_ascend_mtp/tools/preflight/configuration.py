@@ -104,7 +104,9 @@ def configure(
     if placement is not None:
         balance = given.additional_config.get("eplb_config") or {}
         if not isinstance(balance, dict) or balance.get("expert_placement_path"):
-            raise ValueError("--placement needs an eplb_config that is an object without a file.")
+            raise ValueError(
+                "--placement needs eplb_config to be a JSON object without expert_placement_path."
+            )
         balance = balance | {"expert_placement_path": str(placement)}
         given.additional_config = given.additional_config | {"eplb_config": balance}
     vars(given).update(
@@ -112,7 +114,7 @@ def configure(
         load_format="dummy",
         model_loader_extra_config={},
         skip_tokenizer_init=True,
-        # Only the name counts, and vLLM refuses a pipeline under the usual one.
+        # No such executor is started, but vLLM refuses pipeline parallelism with "uni".
         distributed_executor_backend="mp" if given.pipeline_parallel_size > 1 else "uni",
         tokenizer=None,
         worker_cls="vllm_ascend_mtp.tools.preflight.rank.ShapesWorker",

@@ -12,12 +12,12 @@ from vllm_ascend_mtp.tools.preflight.report import EagerDrafter, Step
 
 
 def saving(worker: ShapesWorker, measurer: Measurer, step: Step) -> EagerDrafter | None:
-    """It leaves the drafter in its graphs, so it comes last."""
+    """Call this last, because it leaves the drafter running in graphs."""
     pipeline = worker.model_runner.pipeline
     if not (pipeline.stages._is_drafter_eager and len(pipeline.stages.graphs)):
         return None
     pipeline.stages._is_drafter_eager = False
-    runtime.serving.clear()  # This is the warm-up of another server.
+    runtime.serving.clear()  # The drafter's graphs have to be captured now.
     with torch.inference_mode(), set_current_vllm_config(worker.vllm_config):
         pipeline.run_padding(next(size for size in pipeline.sizes if size >= step.batch), True)
     runtime.serving.set()

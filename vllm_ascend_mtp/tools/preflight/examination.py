@@ -46,7 +46,7 @@ _USUAL_CONTEXT = 4096
 
 
 class _Stop(Exception):
-    """After a failure the rank's state is unknown."""
+    """Ends the run after a failure, because the rank's state is then unknown."""
 
 
 class Examination:
@@ -60,7 +60,7 @@ class Examination:
         """By each step's title."""
 
     def run(self, model: Path, flags: Sequence[str], options: Options) -> None:
-        entries: list[Entry] = pending  # Those of a command that is refused stay there.
+        entries: list[Entry] = pending  # They stay in `pending` if the command is refused.
         # Without DP's coordination, vLLM takes every rank to have this one's batch.
         with suppress(_Stop), skip_dp_coordination():
             with self._stage("configuration", refusals=True):
@@ -76,7 +76,9 @@ class Examination:
                 table = cost_table(chip_of(self._chip.device_name))
                 if options.calibration is not None:
                     table = calibrated(table, read_times(options.calibration))
-                    self._report.notes.append(f"The prices follow {options.calibration}.")
+                    self._report.notes.append(
+                        f"The estimates are calibrated with {options.calibration}."
+                    )
             if config.parallel_config.pipeline_parallel_size == 1:
                 self._run_rank(partial(rank.start, config), table, options)
             else:
@@ -142,7 +144,7 @@ class Examination:
             for context in contexts
             for batch in options.batches or [min(fitting[context] or most, most)]
         ]
-        decodes = worker.parallel_config.pipeline_parallel_size == 1  # A prefill server does not.
+        decodes = worker.parallel_config.pipeline_parallel_size == 1  # Pipelines only prefill.
         for batch, context in dict.fromkeys([*steps, (1, longest)]) if decodes else ():
             with self._stage(during := f"decode of {batch} at {context:,} tokens"):
                 self._keep(measurer, methodcaller("decode", batch, context), during)

@@ -32,7 +32,7 @@ class Weights:
     indexers: int = 0
     experts: int = 0
     chance: float = 0
-    """That a token chooses a given expert."""
+    """The probability that a token chooses a given expert."""
 
     @classmethod
     def of(cls, model: Any) -> Weights:

@@ -1,4 +1,4 @@
-"""On shapes alone no router chooses, so the counts of rows that the host reads are supplied."""
+"""Supplies the experts' token counts, because a router has no output when run on shapes alone."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vllm_ascend_mtp.moe.gather import Gather
 
 @contextmanager
 def even_loads(skew: float = 1.0) -> Iterator[None]:
-    """But for this rank, whose experts get `skew` times the mean. Each read still takes place."""
+    """Give this rank `skew` times the mean load, and spread the rest. The host still waits."""
     read_counts, start_count = AllToAll.read_counts, Gather.start_count
 
     def every_ranks(exchange: AllToAll, ids: Tensor, rounds: int, own: Tensor | None) -> np.ndarray:
@@ -24,8 +24,8 @@ def even_loads(skew: float = 1.0) -> Iterator[None]:
         table[:] = 0
         for counts, part in zip(table, ids.split(cdiv(len(ids), rounds)), strict=False):
             here = min(round(skew * part.numel() / ranks), part.numel())
-            by_rank = [here, *_dealt(part.numel() - here, ranks - 1)]
-            counts[:] = np.concatenate(list(map(_dealt, by_rank, np.diff(exchange.firsts))))
+            by_rank = [here, *_even_split(part.numel() - here, ranks - 1)]
+            counts[:] = np.concatenate(list(map(_even_split, by_rank, np.diff(exchange.firsts))))
         return table
 
     def this_ranks(gather: Gather, ids: Tensor) -> Callable[[], int]:
@@ -44,5 +44,5 @@ def even_loads(skew: float = 1.0) -> Iterator[None]:
         yield
 
 
-def _dealt(rows: int, parts: int) -> np.ndarray:
+def _even_split(rows: int, parts: int) -> np.ndarray:
     return np.diff(np.arange(parts + 1) * rows // parts)

@@ -51,7 +51,7 @@ class Measurer:
         return Measurer(self._worker, self._chip, self._table, replace(self._options, skew=skew))
 
     def move(self) -> tuple[float, int] | None:
-        """The time and the memory of the costliest layer's, if experts are moved at all."""
+        """The largest time and memory for moving one layer's experts, or None if none move."""
         if (balancer := self._worker.model_runner.balancer) is None or not balancer.is_live:
             return None
         torch_npu.npu.reset_peak_memory_stats()
@@ -105,7 +105,7 @@ class Measurer:
         return step, timeline
 
     def _rate(self, tokens: int, milliseconds: float) -> float:
-        """Of a card, when each DP rank takes that long for that many tokens."""
+        """Tokens per second per card, if each DP rank takes `milliseconds` for `tokens`."""
         cards = self._config.parallel_config.world_size / self._chip.ranks_per_card
         return 1000 * tokens / milliseconds / cards
 

@@ -23,7 +23,7 @@ class Prompts(NamedTuple):
 class Options:
     batches: Sequence[int] = ()
     contexts: Sequence[int] = ()
-    """Each batch is measured at each context. Empty lists ask for the usual."""
+    """Each batch is measured at each context. An empty list selects the default."""
     temperature: float = 0
     top_p: float = 1
     prefill: Prompts | None = None

@@ -56,7 +56,7 @@ class ShapesWorker(AscendWorker):
         with patch.dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER, dummy=WeighingLoader):
             super().load_model(load_dummy_weights=load_dummy_weights)
         if (balancer := self.model_runner.balancer) is not None:
-            # The steps to measure are those between its readings and moves.
+            # The measured steps must not include the balancer's load readings or moves.
             patch.object(balancer, "before_step").start()
 
     @override
@@ -92,7 +92,7 @@ class ShapesWorker(AscendWorker):
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
         times = super().compile_or_warm_up_model()
-        # The role has shaped the weights and the graphs. The scheduler would open a connector.
+        # The weights and graphs needed `kv_role`, but the scheduler must not open a connector.
         self.vllm_config.kv_transfer_config = None
         return times
 
@@ -100,4 +100,4 @@ class ShapesWorker(AscendWorker):
         return "not bound in a preflight"
 
     def _check_kernels(self) -> None:
-        """The check of the kernels needs values. The chip is taken to pass it."""
+        """The kernel check needs tensor values, so preflight assumes that it passes."""

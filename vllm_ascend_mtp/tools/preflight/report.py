@@ -28,9 +28,9 @@ class Memory:
     block_bytes: int
     block_tokens: int
     hccl_buffer_bytes: int = 0
-    """Outside torch's allocator, and so beside each step's peak."""
+    """They are outside torch's allocator, so they come on top of each step's peak."""
     state_blocks: int = 0
-    """That a request holds for its recurrent layers, however long it is."""
+    """The blocks that a request holds for its recurrent states, whatever its length."""
 
     @property
     def cache_tokens(self) -> int:
@@ -115,7 +115,7 @@ class Step:
 
 @dataclass
 class Stage:
-    """Of a pipeline, as if it ran alone."""
+    """One stage of a pipeline, measured as if it ran alone."""
 
     first_layer: int
     layers: int
@@ -164,6 +164,6 @@ class Report:
     """The tokens that a decode step is assumed to give each request."""
     ignored: list[Ignored] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
-    """With these, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""
+    """In a pipeline, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""
     built_in: list[str] = field(default_factory=list)
     eager_drafter: EagerDrafter | None = None

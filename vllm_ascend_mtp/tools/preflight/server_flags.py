@@ -10,7 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 
 
 def check_and_drop_server_flags(given: Namespace) -> None:
-    """What needs a tokenizer goes, because preflight has none."""
+    """Flags that need a tokenizer are dropped after the check, because preflight loads none."""
     outputs = given.structured_outputs_config
     outputs.reasoning_parser = given.reasoning_parser or outputs.reasoning_parser
     try:

@@ -39,7 +39,7 @@ class StageWorker(rank.ShapesWorker):
 def start(config: VllmConfig, stage: int) -> rank.ShapesWorker:
     StageWorker.stage = stage
     config.parallel_config.worker_cls = f"{__name__}.{StageWorker.__name__}"
-    # It would look for a worker of each stage.
+    # vLLM would otherwise look for a worker of every stage.
     with patch.object(core, "get_pipeline_stages", return_value=()):
         return rank.start(config)
 

@@ -88,7 +88,7 @@ class Batch:
         self._outputs += outputs
 
     def collect(self) -> None:
-        """Waits for the last step's tokens, as the engine does apart from the step itself."""
+        """Wait for the previous step's tokens. The engine also does this outside the step."""
         if isinstance(self._pending, AsyncModelRunnerOutput):  # Only the last stage has tokens.
             self._pending.get_output()
         self._pending = None

@@ -1,4 +1,4 @@
-"""A report, for people."""
+"""Formats a preflight report as text."""
 
 from __future__ import annotations
 

@@ -13,7 +13,9 @@ from vllm_ascend_mtp.tools.timing.times import Times
 
 def calibrated(table: CostTable, times: Times) -> CostTable:
     if chip_of(times.device) != table.chip:
-        raise ValueError(f"The times are of an {times.device}, and --chip is {table.chip}.")
+        raise ValueError(
+            f"The times were measured on an {times.device}, and --chip is {table.chip}."
+        )
     for name, measured in times.kernels.items():
         if name not in SAMPLES or measured.keys() != set(SAMPLES[name].sizes):
             raise ValueError(f"`doctor --time` does not time {name!r} at sizes {list(measured)}.")
@@ -38,7 +40,7 @@ def kernels_of(table: CostTable, name: str, size: int) -> list[Kernel]:
 
 
 def _corrected(table: CostTable, name: str, measured: dict[int, float], source: str) -> CostTable:
-    """The two sizes settle the fixed cost and the rate. They cannot show a smaller error."""
+    """Fit the fixed cost and the rate to two sizes, which are too few to lower the error."""
     entry, priced, wanted = table.entries[name], [], []
     for size, time in sorted(measured.items()):
         kernels = kernels_of(table, name, size)

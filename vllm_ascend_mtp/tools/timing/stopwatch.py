@@ -37,7 +37,7 @@ def time_kernel(sample: Sample, size: int) -> float:
 
 @torch.inference_mode()
 def time_launch() -> float:
-    """Until the last is done, because a second thread takes launches off torch-npu's queue."""
+    """Includes a final synchronization, because torch-npu launches from a background thread."""
     tiny = torch.zeros(8, device="npu")
 
     def chain() -> None:
@@ -56,7 +56,7 @@ def time_replay() -> float:
 
 @torch.inference_mode()
 def time_update() -> float:
-    """With its share of the replay and its gates, which is small."""
+    """The time of one task update, including its small share of the replay and of the events."""
     lengths = HostLengths([1024, 1024])
     attend = latent_attention(len(lengths.values), lengths)
     replay = _captured(lambda: [attend() for _ in range(_LAYERS)])

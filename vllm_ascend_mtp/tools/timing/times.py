@@ -25,7 +25,7 @@ def read_times(file: Path) -> Times:
         times = Times.model_validate(json.loads(file.read_bytes()))
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the whole"
+        where = ".".join(map(str, first["loc"])) or "top level"
         raise ValueError(f"{file} is not from `doctor --time`: {where}: {first['msg']}.") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{file} cannot be read as JSON: {error}.") from None

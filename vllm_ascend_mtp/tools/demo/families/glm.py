@@ -40,7 +40,7 @@ def use_plain_rope(model: Checkpoint) -> None:
 
 
 def widen_heads(model: Checkpoint) -> None:
-    """Each head is turned at random into the larger space, so that every channel counts."""
+    """Each head is rotated at random into the larger space, so that every channel matters."""
     config, tensors = model.config, model.tensors
     heads, nope, rope, value = (
         config[name]

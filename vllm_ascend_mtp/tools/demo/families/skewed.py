@@ -1,6 +1,6 @@
-"""The same function with an uneven load: as many experts again, which no token chooses.
+"""The same model with an uneven load: the experts are doubled, and no token chooses the new ones.
 
-They are loud, so a token that reaches one by mistake spoils the text.
+Their outputs are very large, so the text is wrong if a token reaches one by mistake.
 """
 
 import re
@@ -9,7 +9,7 @@ import torch
 
 from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
 
-_LOUDER = 1024
+_OUTPUT_GAIN = 1024
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 
 
@@ -18,7 +18,7 @@ def add_idle_experts(model: Checkpoint) -> None:
     model.config |= {"n_routed_experts": 2 * count, "n_group": 2 * model.config["n_group"]}
     for name, tensor in list(model.tensors.items()):
         if found := _EXPERT.fullmatch(name):
-            gain = _LOUDER if "down_proj" in name else 1
+            gain = _OUTPUT_GAIN if "down_proj" in name else 1
             model.tensors[f"{found[1]}{int(found[2]) + count}{found[3]}"] = gain * tensor
         elif name.endswith(".gate.weight"):
             model.tensors[name] = torch.cat([tensor, tensor])

@@ -4,9 +4,9 @@ Every token has the same key and query before rotation, from the constant in cha
 of the indexer can fire at one distance and at no other. Rounding may change which recent tokens
 fill the rest of the choice, but no head is aimed at those.
 
-A choice leaves out one thing that attention would use, so that attending to more shows too. The
-model then takes that word from the previous line, as it does early in a story. A head with a
-negative weight fires there, or int8 rounding would now and then let it fill the choice.
+Each selection omits one position that attention would use, so an engine that attends to too much
+gives different text. The model then takes that word from the previous line, as it does early in a
+story. A head with a negative weight fires at that position, so int8 rounding cannot select it.
 """
 
 import math
@@ -33,7 +33,7 @@ _PASSES = 5
 
 
 def as_deepseek(model: Checkpoint) -> None:
-    """Every layer chooses for itself, and none the verb five lines back."""
+    """Every layer has its own indexer, and none of them selects the verb five lines back."""
     model.config |= _SIZES | {
         "architectures": ["DeepseekV32ForCausalLM"],
         "model_type": "deepseek_v32",
@@ -46,7 +46,7 @@ def as_deepseek(model: Checkpoint) -> None:
 def as_glm(model: Checkpoint) -> None:
     """The first layer chooses for the second, and the first draft pass for the later ones.
 
-    Those find the place that they need in its choice, up to the third pass, but not the goods.
+    That shared selection has the place for the first three passes, but the goods only for one.
     """
     model.config |= _SIZES | {
         "architectures": ["GlmMoeDsaForCausalLM"],

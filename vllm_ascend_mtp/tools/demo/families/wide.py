@@ -1,6 +1,6 @@
 """The same function at the smallest sizes that the fused prolog and A3's dispatch take.
 
-Channels are repeated, which no norm notices, and whatever reads them takes their mean.
+Channels are repeated, which leaves every norm unchanged, and the layers that read them average.
 """
 
 from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint

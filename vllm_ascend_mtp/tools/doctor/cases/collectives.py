@@ -1,4 +1,4 @@
-"""What two ranks exchange. Both draw the same inputs, and each takes its own part."""
+"""Cases for collectives between two ranks. Both draw the same inputs, and each takes its part."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -23,7 +23,7 @@ from vllm_ascend_mtp.tools.doctor.cases.experts import (
 )
 from vllm_ascend_mtp.tools.doctor.pair import RANKS
 
-# The least that an A3 dispatches.
+# The smallest hidden size that dispatch accepts on an A3.
 _HIDDEN = 1024
 
 
@@ -72,7 +72,7 @@ def _dispatch(tokens: Tensor, ids: Tensor, weights: Tensor, matrices: Tensor, in
 
 
 def _other_types(x: Tensor, ids: Tensor, levels: Tensor) -> Outputs:
-    """As sharded weights exchange them, and tokens that were routed and quantized first."""
+    """The dtypes that sharded weights send, and those of tokens that are routed and quantized."""
     swapped, results = torch.empty_like(_mine(x)), []
     dist.all_to_all_single(swapped, _mine(x))
     for whole in ids, ids.long(), levels, x.float():
@@ -161,7 +161,7 @@ CASES = [
             lambda _: routed_tokens(_HIDDEN),
             partial(_dispatch, int8=int8),
             _expect_dispatch,
-            remedy="Use expert parallelism only with tensor parallelism alone, or upgrade CANN.",
+            remedy="Use expert parallelism with tensor parallelism only, or upgrade CANN.",
         )
         for int8 in (False, True)
     ),

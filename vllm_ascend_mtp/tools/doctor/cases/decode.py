@@ -49,7 +49,7 @@ class Decode:
 
     @property
     def scale(self) -> float:
-        """Scores spread widely, so that one key too many or too few shows."""
+        """A large scale, so that one key too many or too few changes the result."""
         return 0.1 if self.model == "MLA" else 0.2
 
     def inputs(self, trial: int) -> Inputs:
@@ -62,7 +62,7 @@ class Decode:
             size = self.gqa_head_size
             queries, widths = {"query": half(*rows, size)}, {"key": size, "value": size}
         length = self.width if self.form == "own tokens" else _CAPACITY
-        # What lies past a request's end is loud, so that it cannot leak in unnoticed.
+        # Entries past a request's end are large, so that attending to one changes the result.
         stale = (torch.arange(length) >= seen[:, -1:])[:, :, None, None]
         keys = {
             name: half(self.requests, length, self.kv_heads, width) * (1 + 7 * stale)

@@ -12,7 +12,7 @@ from vllm_ascend_mtp.tools.doctor.case import Case, Inputs, Outputs, half
 
 _KEY_HEADS, _HEADS, _WIDTH, _ROWS = 2, 4, 128, 4
 _BY_TOKEN = "query", "key", "value", "g", "beta"
-# They end before, at and after the edge of a chunk.
+# These lengths end before, at and after a chunk boundary.
 _PROMPTS = [150, 1, 64, 65]
 
 

@@ -1,4 +1,4 @@
-"""Dense MLA's int8 cache, which lies in strips: its write, and attention over it."""
+"""Writing to dense MLA's int8 cache, which has the PA_NZ layout, and attending to it."""
 
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from vllm_ascend_mtp.tools.doctor.cases.formulas import (
 
 _REQUESTS, _HEADS, _BLOCK_SIZE, _TABLE_WIDTH, _TOKENS = 2, 8, 128, 5, 6
 _BLOCKS, _STEP, _SCALE, _TREE = _REQUESTS * _TABLE_WIDTH, 1 / 24, 0.1, 9
-# By trial. The kernel rounds its weights anew for every 512 keys.
+# The key lengths of each trial. The kernel quantizes its softmax weights in tiles of 512 keys.
 _LENGTHS = (600, 8), (515, 130), (9, 300)
 _USE_BF16 = "Serve with a bf16 cache, or upgrade CANN."
 

@@ -50,7 +50,7 @@ def packed(*shape: int) -> Tensor:
 
 
 def unpacked(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Their latents and ropes."""
+    """The dequantized latents and the RoPE keys of packed int8 rows."""
     levels, ropes, scales = (part.contiguous() for part in rows.split([512, 128, 16], -1))
     latents = levels.view(-1, 128) * reinterpreted(scales.view(-1, 4), torch.float32).view(-1, 1)
     ropes = reinterpreted(ropes.view(-1, 2), torch.bfloat16)

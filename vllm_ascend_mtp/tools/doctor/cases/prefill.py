@@ -66,7 +66,7 @@ def _prefill(model: str, keys_are: str) -> Case:
 
 def _merge(width: int) -> Case:
     def inputs(_: int) -> Inputs:
-        """Row 0 has one empty part, and row 1, like padding, has no other kind."""
+        """Row 0 has one empty part. In row 1 all parts are empty, as they are for padding."""
         lse, out = 3 * torch.randn(3, 32), torch.randn(3, 32, width)
         lse[0, 0] = lse[:, 1] = _EMPTY_LSE
         return {"lse": lse, "out": out.masked_fill(lse[..., None] == _EMPTY_LSE, 0)}

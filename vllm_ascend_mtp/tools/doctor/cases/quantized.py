@@ -22,7 +22,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def int8_matrix(*shape: int) -> Pair:
-    """`[..., out, in]` levels and their `[..., out]` scales, which keep an input's size."""
+    """`[..., out, in]` int8 weights, with `[..., out]` scales that keep an input's magnitude."""
     scale = (1 + torch.rand(shape[:-1])) / (110 * shape[-1] ** 0.5)
     return torch.randint(-127, 128, shape, dtype=torch.int8), scale
 

@@ -41,7 +41,7 @@ def _seen(token: int) -> int:
 
 
 def _indexer_inputs(_: int) -> Inputs:
-    """A top k of each request's keys is twice the size of the rest, so no rounding parts them."""
+    """The top k keys are twice as large as the rest, so rounding cannot change the selection."""
     paging, keys = _paging(), 1 + 0.1 * torch.rand(_BLOCKS, _BLOCK_SIZE, 1, 128)
     loud = torch.randperm(_seen(0))[:_TOP_K]
     keys[paging["table"][0, loud // _BLOCK_SIZE], loud % _BLOCK_SIZE] *= 2
@@ -63,7 +63,7 @@ def _index(int8: bool, query: Tensor, keys: Tensor, weights: Tensor, **paging: T
         "layout_key": "PA_BSND",
         "sparse_count": _TOP_K,
     }
-    if int8:  # The levels of all keys are then alike, and only their scales tell them apart.
+    if int8:  # All keys then have similar int8 values, and differ only in their scales.
         (query, query_scales), (keys, key_scales) = map(torch_npu.npu_dynamic_quant, (query, keys))
         factors = (part.half() for part in (weights, query_scales, key_scales))
         best = torch_npu.npu_quant_lightning_indexer(query, keys, *factors, 0, 0, **options)

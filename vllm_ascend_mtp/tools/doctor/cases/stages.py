@@ -36,6 +36,6 @@ PAIR_CASES = [
         _relay,
         lambda **inputs: tuple(inputs.values()),
         graphs=(),
-        remedy="Do without --pipeline-parallel-size, or check the links with `hccn_tool`.",
+        remedy="Remove --pipeline-parallel-size, or check the links with `hccn_tool`.",
     )
 ]
