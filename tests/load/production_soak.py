@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.demo_checkpoint import derived
 from tests.harness.layouts import DP2, EP, INT8_INDEXER, INT8_LATENT
 from tests.harness.server import LATE, mtp
-from tests.demo_checkpoint import derived
 from tests.load.test_soak import CROWDED, soak
 from tests.matrix.trial import judge_of
 from tests.transfer.pair import Routed, Side, together

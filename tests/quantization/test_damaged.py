@@ -108,3 +108,10 @@ def test_a_description_reads_the_same_however_it_was_saved(model, encoding, newl
 def test_the_flag_without_a_description_is_refused(demo_model):
     with pytest.raises(ValueError, match="not a ModelSlim checkpoint"):
         config_of(demo_model, "--quantization", "ascend")
+
+
+@pytest.mark.parametrize("text", ["[]", "{}", '{"weight_map": []}', '{"weight_map": {"a": 1}}'])
+def test_an_index_of_another_shape_is_named(tmp_path, text):
+    (tmp_path / "quant_model_weights.safetensors.index.json").write_text(text)
+    with pytest.raises(ValueError, match="is not an index of weights"):
+        Checkpoint(tmp_path)

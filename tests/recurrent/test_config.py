@@ -7,6 +7,7 @@ from vllm.config import KVTransferConfig
 
 from benchmarks.models import QWEN35_27B, QWEN35_35B_A3B, QWEN35_397B_A17B
 from tests.startup.test_refusals import configure, drafts
+from vllm_ascend_mtp.tools.preflight.report import Memory
 
 
 @pytest.fixture
@@ -78,3 +79,11 @@ TRANSFER = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_cons
 def test_what_cannot_work_is_refused_with_its_cause(configured, arguments, message):
     with pytest.raises(ValueError, match=message):
         configured(**arguments)
+
+
+def test_preflights_longest_request_leaves_room_for_its_states():
+    memory = Memory(
+        0, 0, 0, 0, 0, cache_blocks=21, block_bytes=1, block_tokens=512, state_blocks=15
+    )
+    assert memory.longest_request == 5 * 512
+    assert [memory.requests_of(5 * 512 + more) for more in (0, 1)] == [1, 0]

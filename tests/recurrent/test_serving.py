@@ -17,6 +17,7 @@ from tests.harness.trial import (
     mixed_jobs,
     run_trial,
 )
+from tests.management.calls import reload
 from tests.matrix.trial import judge_of
 from vllm_ascend_mtp.recurrent.layout import SCRATCH
 from vllm_ascend_mtp.reference.language import prompt_ids
@@ -93,6 +94,22 @@ def test_a_second_turn_resumes_from_a_state_that_decoding_left(dense, judge):
     assert dense.metric("prefix_cache_hits_total") - hits >= len(turns) * BLOCK
 
 
+def test_a_prompts_logprobs_follow_the_state_across_chunks(dense, judge):
+    prompt = prompt_ids(BLOCK + 40, seed=400)
+    (choice,) = dense.choices(prompt, 1, prompt_logprobs=1)
+    best = judge.logprobs(prompt)[:-1]
+    for wanted, served in zip(best, choice["prompt_logprobs"][1:], strict=True):
+        first = next(int(token) for token, entry in served.items() if entry["rank"] == 1)
+        assert wanted[first] >= wanted.max() - judge.margin
+
+
+def test_an_image_is_refused_as_the_tower_is_not_loaded(dense):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    reply = dense.post("/v1/chat/completions", messages=[{"role": "user", "content": [image]}])
+    assert reply.status_code == 400, reply.text
+    assert "multimodal" in reply.text
+
+
 @pytest.mark.simulated
 def test_padding_changes_nothing_but_the_scratch_slot(dense):
     dense.generate_all([(prompt_ids(30, seed), 9) for seed in range(7)])
@@ -139,6 +156,13 @@ def test_seven_drafts_of_qwen3_next_survive_preemption_in_two_groups_of_states(t
         check_every_token(server, judge_of("qwen3-next"), 7, jobs)
         assert server.metric("num_preemptions_total") > 0
         check_decoding_stays_in_graphs(server)
+
+
+def test_a_reload_derives_the_recurrent_layers_weights_again():
+    model = derived("qwen3.5-moe")
+    with serve(model, 3, *blocks(120), "--load-format", "dummy") as server:
+        assert (reply := reload(server, model)).ok, reply.text
+        check_every_token(server, judge_of("qwen3.5-moe"), 3, mixed_jobs(3, ordinary=0)[:4])
 
 
 def test_rows_may_change_their_width_in_w8a8_without_a_prefix_cache():

@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import worker as store_worker
-from vllm.v1.worker.gpu import model_runner, structured_outputs
+from vllm.v1.worker.gpu import model_runner, model_states, structured_outputs
 
 from vllm_ascend_mtp.compat.rebindings import REBINDINGS
 
@@ -18,6 +18,9 @@ def test_vllm_still_calls_each_name_that_is_rebound(name):
         (method,) = (node for node in stock if getattr(node, "name", None) == attribute)
         names = [argument.arg for argument in method.args.args]
         assert names == list(inspect.signature(REBINDINGS[name]).parameters)
+        return
+    if owner.startswith(f"{model_states.__name__}."):  # It is imported late, and then returned.
+        assert f"return {attribute}" in inspect.getsource(model_states)
         return
     if owner == "torch.cuda":
         callers, spelling = [model_runner, structured_outputs, store_worker], name

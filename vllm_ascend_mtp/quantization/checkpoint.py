@@ -72,7 +72,7 @@ def _quantized_files(folder: Path) -> set[Path]:
     if not indexes:
         return set(folder.glob("quant_model_weight*.safetensors"))
     try:
-        names = json.loads(indexes[0].read_bytes())["weight_map"].values()
-    except (ValueError, KeyError) as error:
+        names = set(json.loads(indexes[0].read_bytes())["weight_map"].values())
+        return {folder / name for name in names}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         refuse(f"{indexes[0]} is not an index of weights ({error})", DAMAGED)
-    return {folder / name for name in set(names)}

@@ -123,7 +123,7 @@ class Examination:
         limit = worker.model_config.get_and_verify_max_len(None)
         self._report.memory = replace(memory, hccl_buffer_bytes=held_bytes())
         self._report.capacity = Capacity(
-            memory.cache_tokens, min(memory.cache_tokens, max(limit, longest)), fitting
+            memory.cache_tokens, min(memory.longest_request, max(limit, longest)), fitting
         )
         self._report.graphs = _graphs(worker)
         if not fitting[longest]:

@@ -37,6 +37,10 @@ class Memory:
         """vLLM gives its first block to no request."""
         return max(self.cache_blocks - 1, 0) * self.block_tokens
 
+    @property
+    def longest_request(self) -> int:
+        return max(self.cache_tokens - self.state_blocks * self.block_tokens, 0)
+
     def requests_of(self, tokens: int) -> int:
         return self.cache_tokens // self.block_tokens // self._blocks_for(tokens)
 

@@ -5,7 +5,7 @@ from typing import Any
 from vllm_ascend_mtp.quantization.description import Type
 
 _ATTENTION = "q_proj", "k_proj", "v_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
-_RECURRENT = "in_proj_qkv", "in_proj_z", "out_proj"
+_RECURRENT = "in_proj_qkv", "in_proj_z"
 _MLP = "gate_proj", "up_proj", "down_proj"
 
 RECIPES = {"W8A8": (Type.W8A8, Type.W8A8_DYNAMIC), "W4A8": (Type.W8A8_DYNAMIC, Type.W4A8_DYNAMIC)}
@@ -15,11 +15,14 @@ RECIPES = {"W8A8": (Type.W8A8, Type.W8A8_DYNAMIC), "W4A8": (Type.W8A8_DYNAMIC, T
 def typical_description(config: dict[str, Any], recipe: str) -> dict[str, str]:
     """As in ModelSlim's recipes for DeepSeek: `kv_b_proj`, routers and the indexer stay float.
 
-    Some names are of layers that the model lacks, which does no harm.
+    Its recipes for Qwen3.5 scale every activation for each token, and leave the recurrent layers'
+    `out_proj` float. Some names are of layers that the model lacks, which does no harm.
     """
     config = config.get("text_config", config)
     experts = range(config.get("n_routed_experts") or config.get("num_experts") or 0)
     attention, routed = RECIPES[recipe]
+    if "linear_num_key_heads" in config:
+        attention = Type.W8A8_DYNAMIC
     mlps = dict.fromkeys(("mlp", "mlp.shared_experts", "mlp.shared_expert"), Type.W8A8_DYNAMIC)
     mlps |= {f"mlp.experts.{expert}": routed for expert in experts}
     types = {f"self_attn.{name}": attention for name in _ATTENTION}
