@@ -20,6 +20,8 @@ from vllm_ascend_mtp.config.settings import Settings
 class BranchAdmission(Scheduler):
     """The base of `ForkScheduler`, which keeps the records that this class reads."""
 
+    max_num_active_reqs: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._settings = Settings.of(self.vllm_config).forking
@@ -38,7 +40,7 @@ class BranchAdmission(Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self.running.sort(key=self._running_rank)
         self._rows.start_step(len(self.running))
-        slots: int = self.max_num_active_reqs
+        slots = self.max_num_active_reqs
         scheduled = super().schedule(throttle_prefills)
         self.max_num_active_reqs = slots
         if self._is_stuck(scheduled):

@@ -9,6 +9,8 @@ UNTRUE = {
     "vllm.config.vllm": "Inductor compilation was disabled by user settings",
     # It lists the native forms of layers that call Ascend's operators.
     "vllm.config.kernel": "Final IR op priority",
+    # Recurrent layers call Ascend's operators, and no Triton kernel.
+    "vllm.model_executor.layers.mamba.ops.ssu_dispatch": "Using %s Mamba SSU backend",
     # The worker binds itself after warm-up, and says so.
     "vllm.utils.numa_utils": "Automatic NUMA binding unavailable",
 }

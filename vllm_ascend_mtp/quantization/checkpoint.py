@@ -33,7 +33,7 @@ class Checkpoint:
                 self.file_of.setdefault(name, file)
         self.own_names = [name for name, file in self.file_of.items() if file in main or not main]
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.file_of
 
     def read(self, name: str) -> torch.Tensor:

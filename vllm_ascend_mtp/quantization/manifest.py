@@ -36,7 +36,7 @@ def needs_of(
     seen = set()
     for path, parameter in model.named_parameters():
         owner, _, _ = path.rpartition(".")
-        module = model.get_submodule(owner)
+        module: Any = model.get_submodule(owner)
         name = rename(path)
         if name.endswith(".conv1d.weight"):
             yield Need(name, (module.output_size, *parameter.shape[1:]))

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nn import Module, ModuleDict, ModuleList
+from torch.nn import Module, ModuleDict, ModuleList, Parameter
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -78,6 +78,7 @@ class Twin:
         registers: dict[str, Any] = {"static_forward_context": {}, "static_all_moe_layers": []}
         with patch.multiple(config.compilation_config, **registers), torch.device("meta"):
             model = loader.create_model(vllm_config=config, model_config=self._config)
+        _move_to_meta(model)
         placed = {n: each for n, each in model.named_modules() if isinstance(each, PlacedExperts)}
         for name, experts in placed.items():
             live = self._live.get_submodule(name)
@@ -132,6 +133,16 @@ class Twin:
                         real = view_like(meta, memories[storage_of(meta)]).data
                         real.__class__, real.__dict__ = type(meta), vars(meta).copy()
                         holder[name] = real
+
+
+def _move_to_meta(model: Module) -> None:
+    """Some layers name their weights' device themselves, such as a recurrent layer's norm."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if not weight.is_meta:
+                meta = Parameter(torch.empty_like(weight, device="meta"), requires_grad=False)
+                vars(meta).update(vars(weight))
+                module._parameters[name] = meta
 
 
 def _parts(module: Module, name: str = "") -> Iterator[tuple[str, Module]]:
