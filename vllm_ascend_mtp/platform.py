@@ -1,4 +1,4 @@
-"""What vLLM asks of a platform."""
+"""The Ascend implementation of vLLM's platform interface."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def import_kernels(cls) -> None:
-        """vLLM's compiled kernels are for other devices."""
+        """Import nothing, since vLLM's compiled kernels are for other devices."""
 
     @classmethod
     @override
@@ -129,7 +129,9 @@ class AscendPlatform(Platform):
     @override
     def check_and_update_eplb_config(cls, parallel_config: ParallelConfig) -> None:
         if (policy := parallel_config.eplb_config.policy) not in (None, "default"):
-            refusals.refuse(f"there is no EPLB policy {policy!r}", "Remove it, for vLLM's own")
+            refusals.refuse(
+                f"there is no EPLB policy {policy!r}", "Remove it to use vLLM's default"
+            )
 
     @classmethod
     @override
@@ -139,7 +141,7 @@ class AscendPlatform(Platform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
-        """Only GQA asks: an MLA layer is ours as a whole."""
+        """Only GQA layers call this, because the plugin replaces MLA layers entirely."""
         refusals.check_attention_layer(attn_selector_config)
         return "vllm_ascend_mtp.attention.gqa.GqaBackend"
 
@@ -168,9 +170,9 @@ class AscendPlatform(Platform):
         engine.gather_every_ledger()
         rebindings.migrate_speculative_configs()
         rebindings.scale_16_bit_images()
-        modelslim.let_the_description_decide()
+        modelslim.drop_foreign_quantization_config()
         command.check_files_first()
-        command.require_a_count_of_drafts()
+        command.require_num_speculative_tokens()
 
     @classmethod
     @override
@@ -224,4 +226,4 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """The size was settled and checked with the rest of the config."""
+        """Do nothing: `apply_config_platform_defaults` has chosen and checked the block size."""

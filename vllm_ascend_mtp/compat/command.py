@@ -1,10 +1,11 @@
-"""Checks of a command that must come before vLLM's own, which offer the platform no hook."""
+"""Checks of the command line that must run before vLLM's own, where the platform has no hook."""
 
 from typing import Any
 
 from vllm.engine import arg_utils
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.config import files
 from vllm_ascend_mtp.config.refusals import refuse
 
@@ -12,7 +13,7 @@ _DRAFTING = '{"method": "mtp", "num_speculative_tokens": 3}'
 
 
 def check_files_first() -> None:
-    """This call is the first to read the model's folder."""
+    """Check the model's files before vLLM first reads them."""
     stock = arg_utils.maybe_override_with_speculators
 
     def check_and_override(*, model: str, tokenizer: str | None, **more: Any) -> Any:
@@ -24,12 +25,11 @@ def check_files_first() -> None:
             files.check_files(str(drafter), files.OF_A_DRAFTER)
         return stock(model=model, tokenizer=tokenizer, **more)
 
-    if stock.__module__ != __name__:
-        arg_utils.maybe_override_with_speculators = check_and_override
+    patch_once(arg_utils, "maybe_override_with_speculators", check_and_override)
 
 
-def require_a_count_of_drafts() -> None:
-    """vLLM compares the count with 1 before it gives it a default."""
+def require_num_speculative_tokens() -> None:
+    """Require `num_speculative_tokens`, which vLLM compares with 1 before it sets a default."""
     stock = MTPSpeculatorConfig.adapt_draft_model_config.__func__
 
     def adapt(cls: type, spec: Any) -> Any:
@@ -37,5 +37,4 @@ def require_a_count_of_drafts() -> None:
             refuse("--speculative-config has no num_speculative_tokens", f"Write it as {_DRAFTING}")
         return stock(cls, spec)
 
-    if stock.__module__ != __name__:
-        MTPSpeculatorConfig.adapt_draft_model_config = classmethod(adapt)
+    patch_once(MTPSpeculatorConfig, "adapt_draft_model_config", classmethod(adapt))

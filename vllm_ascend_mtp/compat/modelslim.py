@@ -1,4 +1,4 @@
-"""Reads the `config.json` of a ModelSlim checkpoint, which vLLM judges before any hook runs."""
+"""Corrects a ModelSlim checkpoint's `config.json`, which vLLM validates before any hook runs."""
 
 from typing import Any
 
@@ -6,14 +6,18 @@ from transformers import DeepseekV3Config
 from vllm.transformers_utils.config import HFConfigParser
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_ascend_mtp.compat.patching import patch_once
 from vllm_ascend_mtp.quantization.description import description_file
 
 # What `--mindie_format` calls DeepSeek-V3 and R1. Neither transformers nor vLLM knows the name.
 _MINDIE_DEEPSEEK = "deepseekv2"
 
 
-def let_the_description_decide() -> None:
-    """A `quantization_config` beside a description is MindIE's, or left from an FP8 original."""
+def drop_foreign_quantization_config() -> None:
+    """Drop `quantization_config` from config.json if there is a ModelSlim description file.
+
+    In such a checkpoint, the entry is either meant for MindIE or left over from an FP8 original.
+    """
     stock = HFConfigParser.parse
 
     def parse(
@@ -31,5 +35,4 @@ def let_the_description_decide() -> None:
             fields.pop("quantization_config", None)
         return entries, config
 
-    if stock.__module__ != __name__:
-        HFConfigParser.parse = parse
+    patch_once(HFConfigParser, "parse", parse)

@@ -1,4 +1,7 @@
-"""Takes `--enable-dbo` over from vLLM, whose own micro-batches need threads and CUDA's exchange."""
+"""Translates `--enable-dbo` into the plugin's own micro-batching.
+
+vLLM's implementation needs threads and CUDA's all-to-all kernels.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def configure_micro_batches(config: VllmConfig) -> None:
     )
     if parallel.use_ubatching:
         if parallel.num_ubatches != 2:
-            refuse("a step is cut into two micro-batches, and no more", "Remove --ubatch-size")
+            refuse("only two micro-batches per step are supported", "Remove --ubatch-size")
         thresholds = {"micro_batch_prefill_tokens": parallel.dbo_prefill_token_threshold}
         decode = parallel.dbo_decode_token_threshold
         if has_acl_graphs or decode != type(parallel).dbo_decode_token_threshold:
@@ -61,7 +64,7 @@ def configure_micro_batches(config: VllmConfig) -> None:
 
 
 def micro_batched_sizes(config: VllmConfig, sizes: list[int]) -> set[int]:
-    """Of the graphs' row counts, those at which a step without prompts runs in halves."""
+    """The graph sizes, in rows, at which a decode step runs as two micro-batches."""
     tokens, width = Settings.of(config).micro_batch_tokens, 1 + config.num_speculative_tokens
     most = config.scheduler_config.max_num_seqs
     return {size for size in sizes if 0 < tokens <= size * width and 2 <= size <= most}

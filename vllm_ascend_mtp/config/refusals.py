@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -45,9 +44,7 @@ def check_quantization(method: str) -> None:
 def check(config: VllmConfig) -> None:
     if config.model_config is None:
         return
-    for in_use, feature, remedy in _optional_features(config):
-        if in_use:
-            refuse(f"{feature} is not supported", remedy)
+    _check_features(config)
     _check_model(config.model_config)
     if config.load_config.load_format != "dummy":
         _tensor_names(config.model_config)
@@ -78,7 +75,7 @@ def refuse_missing_mtp_layer() -> NoReturn:
     )
 
 
-def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
+def _check_features(config: VllmConfig) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     images = model.multimodal_config
     for in_use, feature, flag in (
@@ -101,10 +98,11 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.aux_output_config.enabled, "auxiliary output", "--aux-output-config"),
-        (model.enable_prompt_embeds, "a prompt of embeddings", "--enable-prompt-embeds"),
+        (model.enable_prompt_embeds, "passing embeddings as the prompt", "--enable-prompt-embeds"),
         (model.enable_trace_replay, "trace replay", "--enable-trace-replay"),
         (model.return_sampling_mask, "returning sampling masks", "--return-sampling-mask"),
         (model.use_fp64_gumbel, "float64 sampling", "--use-fp64-gumbel"),
+        # `compat/flags.py` refuses the next two earlier, unless the config bypassed `EngineArgs`.
         (parallel.enable_elastic_ep, "elastic expert parallelism", "--enable-elastic-ep"),
         (parallel.enable_fault_tolerance, "fault tolerance", "--enable-fault-tolerance"),
         (parallel.dcp_q_replicate, "replicating queries under DCP", "--dcp-q-replicate"),
@@ -115,7 +113,7 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         ),
         (
             parallel.expert_placement_strategy != "linear",
-            "another placement of experts",
+            "a non-linear expert placement",
             "--expert-placement-strategy",
         ),
         (
@@ -124,18 +122,20 @@ def _optional_features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
             "--all2all-backend",
         ),
     ):
-        yield in_use, feature, f"Remove {flag}"
+        if in_use:
+            refuse(f"{feature} is not supported", f"Remove {flag}")
 
 
 def _check_model(model: ModelConfig) -> None:
     import torch
 
-    widest = GQA_HEAD_SIZES[is_recurrent(model)]  # Only those models get the wide heads' blocks.
+    # Only recurrent models get the block size that the wider heads need.
+    widest = GQA_HEAD_SIZES[is_recurrent(model)]
     for in_use, feature in (
         (model.runner_type != "generate", "a pooling task"),
         (
             model.is_multimodal_model and model.architecture != "InternVLChatModel",
-            "inputs other than text, without being an InternVL",
+            "inputs other than text in an architecture other than InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
         (
@@ -242,7 +242,10 @@ def _mtp_layers(draft: ModelConfig) -> int:
 
 
 def _tensor_names(model: ModelConfig) -> list[str]:
-    """Refuses a damaged file, which vLLM would meet minutes later and not name."""
+    """List the checkpoint's tensors, and refuse a damaged file.
+
+    vLLM would fail on that file minutes later, without naming it.
+    """
     names = []
     for file in Path(model.model).glob("[!.]*.safetensors"):
         try:
@@ -264,7 +267,7 @@ def _check_layout(config: VllmConfig) -> None:
     ranks = ranks_of_a_stage(config)
     if parallel.enable_expert_parallel and ranks > (experts := expert_slots(config)):
         refuse(
-            f"expert parallelism gives each rank an expert, and {experts} experts do not go round "
-            f"{ranks} ranks",
+            f"expert parallelism needs at least one expert per rank, but there are {experts} "
+            f"experts for {ranks} ranks",
             "Use fewer ranks, or --enable-eplb for redundant experts",
         )

@@ -13,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 from vllm_ascend_mtp.config.refusals import refuse
 
 FLOATS = "BF16", "F16", "F32"
-DAMAGED = "Check that the checkpoint is whole, and that its description and config.json are its own"
+DAMAGED = "Check that the checkpoint is complete, and matches its description and config.json"
 
 
 class Checkpoint:
-    """The quantized files come first. Others supply what they lack, like a float MTP layer."""
+    """The quantized files take precedence. Other files add tensors, such as a float MTP layer."""
 
     def __init__(self, folder: Path) -> None:
         self.file_of: dict[str, Path] = {}
@@ -33,14 +33,17 @@ class Checkpoint:
                 self.file_of.setdefault(name, file)
         self.own_names = [name for name, file in self.file_of.items() if file in main or not main]
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.file_of
 
     def read(self, name: str) -> torch.Tensor:
         return self._opened[self.file_of[name]].get_tensor(name)
 
     def require(self, name: str, shape: Sequence[int], dtypes: Collection[str], type_: str) -> None:
-        """Reads only the header. ModelSlim's versions differ in axes of size 1."""
+        """Check a tensor's header.
+
+        Axes of size 1 are ignored, as ModelSlim's versions differ there.
+        """
         if name not in self:
             refuse(f"the checkpoint lacks the tensor {name}", DAMAGED)
         header = self._opened[self.file_of[name]].get_slice(name)
@@ -69,7 +72,7 @@ def _quantized_files(folder: Path) -> set[Path]:
     if not indexes:
         return set(folder.glob("quant_model_weight*.safetensors"))
     try:
-        names = json.loads(indexes[0].read_bytes())["weight_map"].values()
-    except (ValueError, KeyError) as error:
+        names = set(json.loads(indexes[0].read_bytes())["weight_map"].values())
+        return {folder / name for name in names}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         refuse(f"{indexes[0]} is not an index of weights ({error})", DAMAGED)
-    return {folder / name for name in set(names)}

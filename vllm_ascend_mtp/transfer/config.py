@@ -41,7 +41,7 @@ def configure_transfer(config: VllmConfig) -> None:
     _check_numbers(config)
     _check_sizes(config)
     PrefillHosts(config)
-    _deal_whole_blocks(config)
+    _interleave_by_block(config)
     _check_mooncake()
     transfer.kv_connector = _CONNECTOR
     transfer.kv_connector_module_path = f"{_PACKAGE}.connector"
@@ -88,7 +88,7 @@ def _check_numbers(config: VllmConfig) -> None:
 
 
 def _check_sizes(config: VllmConfig) -> None:
-    """The other side's sizes come from the handshake, so only our own can be wrong."""
+    """Check only this server's parallel sizes. The peer's come from the handshake."""
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     side = "prefill" if transfer.is_kv_producer else "decode"
     sizes = transfer.get_from_extra_config(side, {})
@@ -103,7 +103,7 @@ def _check_sizes(config: VllmConfig) -> None:
             )
 
 
-def _deal_whole_blocks(config: VllmConfig) -> None:
+def _interleave_by_block(config: VllmConfig) -> None:
     parallel, block_size = config.parallel_config, config.cache_config.block_size
     if parallel.decode_context_parallel_size == 1:
         return

@@ -1,4 +1,4 @@
-"""Reports hand-over errors to clients, and keeps draftless first steps out of the acceptance."""
+"""Reports hand-over errors to clients, and omits steps without drafts from the acceptance rate."""
 
 from typing import Any
 
@@ -16,8 +16,8 @@ from vllm_ascend_mtp.transfer.handover import check_params
 from vllm_ascend_mtp.transfer.hosts import PrefillHosts
 
 _ONE_TOKEN = (
-    "A prefill server with pipeline and data parallelism gives a structured output only its first "
-    "token. Send the request through the router."
+    "A prefill server with pipeline and data parallelism can generate only the first token of a "
+    "structured output. Send the request through the router."
 )
 
 

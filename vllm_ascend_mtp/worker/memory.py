@@ -1,4 +1,4 @@
-"""How much of the memory that vLLM's profile leaves becomes cache."""
+"""Sizes the KV cache from the memory that vLLM's profile leaves free."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Blocks(NamedTuple):
     size: int
     """In bytes, over all layers."""
     most: int
-    """That attention can address."""
+    """The most blocks that attention can address."""
     for_states: int = 0
-    """That a request holds for its recurrent layers, at most."""
+    """The most blocks that one request holds for its recurrent layers."""
 
     @classmethod
     def of(cls, config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> Blocks:
@@ -43,8 +43,12 @@ class Blocks(NamedTuple):
         return cls(tokens, size, most_blocks(specs), for_states)
 
 
-def without_the_graphs(runner: AscendRunner, blocks: Blocks, available: int, beyond: int) -> int:
-    """They may lie `beyond` the budget, as vllm-ascend's do, if no longest request would fit."""
+def subtract_graph_memory(runner: AscendRunner, blocks: Blocks, available: int, beyond: int) -> int:
+    """Subtracts the graphs' memory from `available`.
+
+    If a request of the maximum length would then not fit, the graphs may use up to `beyond` bytes
+    outside the budget, as vllm-ascend's do.
+    """
     left, model = available - _graph_pool_bytes(runner), runner.model_config
     if Settings.of(runner.vllm_config).torchair_graph_config.use_cached_graph:
         left = round_for_cached_graphs(left)
@@ -60,7 +64,7 @@ def without_the_graphs(runner: AscendRunner, blocks: Blocks, available: int, bey
     return left
 
 
-def within_attentions_reach(config: VllmConfig, blocks: Blocks, available: int) -> int:
+def cap_to_addressable(config: VllmConfig, blocks: Blocks, available: int) -> int:
     """A model of few layers has memory for more entries than the operators can address."""
     if (asked := config.cache_config.num_gpu_blocks_override) and asked > blocks.most:
         refuse(

@@ -1,4 +1,4 @@
-"""One process, one NPU."""
+"""The worker process, which drives one NPU."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ from vllm_ascend_mtp.sharding.linear import connect_mlps
 from vllm_ascend_mtp.sharding.setup import shard_layers
 from vllm_ascend_mtp.worker import probe
 from vllm_ascend_mtp.worker.binding import bind_worker
-from vllm_ascend_mtp.worker.memory import Blocks, within_attentions_reach, without_the_graphs
+from vllm_ascend_mtp.worker.memory import Blocks, cap_to_addressable, subtract_graph_memory
 from vllm_ascend_mtp.worker.profiler import NpuProfiler
 from vllm_ascend_mtp.worker.reload.reloader import Reloader, check_reloadable
 from vllm_ascend_mtp.worker.runner import AscendRunner
-from vllm_ascend_mtp.worker.stage import LeftToTheStep, StageRunner
+from vllm_ascend_mtp.worker.stage import StageRunner, UnusedPPTransport
 from vllm_ascend_mtp.worker.summary import log_summary
 from vllm_ascend_mtp.worker.warmup import warm_up
 
@@ -53,7 +53,7 @@ class AscendWorker(Worker):
         return self.model_runner.ledger.report()
 
     def every_step_ledger(self) -> dict[str, int | None]:
-        """The same, under the name for which a server asks all its DP engines."""
+        """The same as `step_ledger`. A server sends a call of this name to all its DP engines."""
         return self.step_ledger()
 
     def captured_graphs(self) -> list[dict[str, Any]]:
@@ -116,7 +116,7 @@ class AscendWorker(Worker):
 
     @override
     def reset_weights(self) -> None:
-        check_reloadable(self.vllm_config)  # Nothing else would bring them back.
+        check_reloadable(self.vllm_config)  # Only a reload could restore the weights.
         super().reset_weights()
 
     @override
@@ -137,8 +137,8 @@ class AscendWorker(Worker):
         self.blocks = Blocks.of(self.vllm_config, self.get_kv_cache_layer_configs())
         if not self.cache_config.kv_cache_memory_bytes:
             beyond = self.init_snapshot.free_memory - self.requested_memory
-            available = without_the_graphs(self.model_runner, self.blocks, available, beyond)
-        return within_attentions_reach(self.vllm_config, self.blocks, available)
+            available = subtract_graph_memory(self.model_runner, self.blocks, available, beyond)
+        return cap_to_addressable(self.vllm_config, self.blocks, available)
 
     @torch.inference_mode()
     @override
@@ -169,7 +169,7 @@ class AscendWorker(Worker):
     @torch.inference_mode()
     @override
     def probe_forward(self) -> str | None:
-        """The smallest graphs. vLLM's own probe would be the memory profile's largest prefill."""
+        """Runs the smallest graphs. vLLM's own probe would run the largest prefill."""
         pipeline = self.model_runner.pipeline
         try:
             pipeline.run_padding(pipeline.sizes[0])
@@ -194,7 +194,8 @@ class AscendWorker(Worker):
         parallel = self.parallel_config
         assigned = parallel.assigned_physical_gpu_ids  # Under DP, this replica's alone.
         if assigned is None and parallel.nnodes_within_dp > 1:
-            # Or vLLM takes a node's ranks to be as many as its devices, and mistakes who is remote.
+            # Otherwise vLLM assumes one rank per device on this node, and misjudges which ranks are
+            # remote.
             local = range(parallel.local_world_size)
             assigned = [current_platform.device_id_to_physical_device_id(rank) for rank in local]
         if assigned is not None:
@@ -213,7 +214,7 @@ class AscendWorker(Worker):
     def _make_model_runner(self) -> AscendRunner:
         if self.parallel_config.pipeline_parallel_size == 1:
             return AscendRunner(self.vllm_config, self.device)
-        self._pp_transport = LeftToTheStep()
+        self._pp_transport = UnusedPPTransport()
         return StageRunner(self.vllm_config, self.device)
 
     @override
@@ -222,8 +223,8 @@ class AscendWorker(Worker):
 
     @override
     def _validate_profiler_config(self) -> None:
-        """vLLM knows no NPU. The platform has checked this with the rest of the config."""
+        """vLLM's check does not know NPUs. The platform has already validated this config."""
 
     @override
     def _validate_triton(self) -> None:
-        """Every kernel on the serving path has a tensor form."""
+        """The plugin replaces every Triton kernel that serving uses, so Triton is not needed."""

@@ -28,14 +28,18 @@ class Memory:
     block_bytes: int
     block_tokens: int
     hccl_buffer_bytes: int = 0
-    """Outside torch's allocator, and so beside each step's peak."""
+    """They are outside torch's allocator, so they come on top of each step's peak."""
     state_blocks: int = 0
-    """That a request holds for its recurrent layers, however long it is."""
+    """The blocks that a request holds for its recurrent states, whatever its length."""
 
     @property
     def cache_tokens(self) -> int:
         """vLLM gives its first block to no request."""
         return max(self.cache_blocks - 1, 0) * self.block_tokens
+
+    @property
+    def longest_request(self) -> int:
+        return max(self.cache_tokens - self.state_blocks * self.block_tokens, 0)
 
     def requests_of(self, tokens: int) -> int:
         return self.cache_tokens // self.block_tokens // self._blocks_for(tokens)
@@ -115,7 +119,7 @@ class Step:
 
 @dataclass
 class Stage:
-    """Of a pipeline, as if it ran alone."""
+    """One stage of a pipeline, measured as if it ran alone."""
 
     first_layer: int
     layers: int
@@ -164,6 +168,6 @@ class Report:
     """The tokens that a decode step is assumed to give each request."""
     ignored: list[Ignored] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
-    """With these, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""
+    """In a pipeline, `memory` and `capacity` are the fullest stage's, and `steps` the slowest's."""
     built_in: list[str] = field(default_factory=list)
     eager_drafter: EagerDrafter | None = None
