@@ -35,7 +35,9 @@ def main() -> int:
         allow_abbrev=False,
     )
     parser.add_argument("source", type=Path, help="a checkout of vLLM, or its unpacked sdist")
-    parser.add_argument("--model", type=Path, help="a checkpoint's folder, in place of the stand-in")
+    parser.add_argument(
+        "--model", type=Path, help="a checkpoint's folder, in place of the stand-in"
+    )
     options, rest = parser.parse_known_args()
     source = options.source.resolve()
     files = {argument.partition("::")[0] for argument in rest}

@@ -22,6 +22,8 @@ STEP_TOKENS = 256
 LONGEST_REPLY = 200
 FEW_GRAPHS = {"decode_cudagraph_capture_request_sizes": [2]}
 SHORT_PREFILLS = {"graph_prefill_tokens": 0}
+# The demo's tokenizer spells these tests' prompts out in bytes, which outgrows their limits.
+LONG_IN_BYTES = "test_get_logprobs_and_prompt_logprobs", "test_spec_decode_logprobs"
 # With the number of values that each takes.
 DROPPED_FLAGS = {
     **dict.fromkeys(("--enforce-eager", "--enable-lora"), 0),
@@ -49,9 +51,13 @@ class StandIn:
             options["max_model_len"] = self.longest
         if not (self.takes_fp16 and given.get("dtype") in ("half", "float16")):
             options["dtype"] = "bfloat16"
-        theirs = given.get("speculative_config") or {}
+        theirs = dict(given.get("speculative_config") or {})
+        test = os.environ["PYTEST_CURRENT_TEST"]
+        if any(name in test for name in LONG_IN_BYTES):
+            options["max_model_len"] = 1024
+            theirs.pop("max_model_len", None)
         # A test of speculative decoding compares with an engine that has none.
-        is_reference = not theirs and "spec_decode" in os.environ["PYTEST_CURRENT_TEST"]
+        is_reference = not theirs and "spec_decode" in test
         if self.has_mtp and not is_reference:
             kept = theirs.keys() & {"num_speculative_tokens", "max_model_len"}
             ours = {"method": "mtp", "num_speculative_tokens": DRAFTS}
