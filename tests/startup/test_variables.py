@@ -130,3 +130,12 @@ def test_a_number_that_cannot_be_read_names_its_variable(demo_model, name):
     os.environ[name] = "1G"
     with pytest.raises(ValueError, match=f"{name} .*'1G'"):
         config_of(demo_model)
+
+
+@pytest.mark.parametrize("name", ["VLLM_BATCH_INVARIANT", "VLLM_MLA_DISABLE"])
+def test_a_mode_that_needs_other_kernels_is_refused_by_its_name(demo_model, name):
+    os.environ[name] = "0"
+    config_of(demo_model)
+    os.environ[name] = "1"
+    with pytest.raises(ValueError, match=f"is not supported. Unset {name}"):
+        config_of(demo_model)

@@ -45,6 +45,7 @@ def check(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     _check_features(config)
+    _check_modes(config.model_config)
     _check_model(config.model_config)
     if config.load_config.load_format != "dummy":
         _tensor_names(config.model_config)
@@ -124,6 +125,18 @@ def _check_features(config: VllmConfig) -> None:
     ):
         if in_use:
             refuse(f"{feature} is not supported", f"Remove {flag}")
+
+
+def _check_modes(model: ModelConfig) -> None:
+    """The features that vLLM turns on by an environment variable."""
+    from vllm import envs
+
+    for name, applies, feature in (
+        ("VLLM_BATCH_INVARIANT", True, "batch invariance"),
+        ("VLLM_MLA_DISABLE", model.is_deepseek_mla, "running an MLA model without MLA"),
+    ):
+        if applies and getattr(envs, name):
+            refuse(f"{feature} is not supported", f"Unset {name}")
 
 
 def _check_model(model: ModelConfig) -> None:
