@@ -17,6 +17,7 @@ from tests.matrix.cells import SPARSE
 from tests.matrix.forks import branches
 from tests.transfer.pair import RECOMPUTE, Routed, Side, check_no_block_is_held, together
 from vllm_ascend_mtp.reference.judge import MARGIN
+from vllm_ascend_mtp.reference.language import LINE_LENGTH
 from vllm_ascend_mtp.reference.quantize import dequantize
 
 MIN_P = 0.1
@@ -67,6 +68,10 @@ def check_output(cell, front):
     margin = MARGIN - math.log(MIN_P) * ("random" in cell)
     judge = judge_of(cell.family, cell.quantized, margin)
     jobs = mixed_jobs(cell.drafts, ordinary=3)
+    if "forks" in cell and cell.family in SPARSE:
+        # After less than a line the demo is unsure, and rounding can change what its indexer
+        # selects. Each child would repeat such a token, which a fresh request gives too.
+        jobs = [job for job in jobs if len(job[0]) >= LINE_LENGTH]
     if "forks" in cell:  # The children double the work.
         jobs = jobs[:8]
     options = next((SAMPLING[value] for value in cell if value in SAMPLING), {})
