@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.gpu import buffer_utils, structured_outputs
 from vllm.v1.worker.gpu.sample import (
     bad_words,
@@ -316,6 +317,16 @@ def random_sample(b, count=80):
     )
 
 
+def block_copies(b):
+    """Two bf16 layers and an int8 one in one allocation, and more copies than one launch takes."""
+    blocks, copies = 24, [1, 8, 11][b.trial]
+    memory = b.ints(-128, 128, 3, blocks, 2, 16, 32, dtype=torch.int8)
+    caches = memory[0].view(torch.bfloat16), memory[1].view(torch.bfloat16), memory[2]
+    pairs = b.rng.permutation(blocks)[: 2 * copies].reshape(-1, 2).tolist()
+    b.run(worker_utils.copy_kv_cache_blocks_inplace, caches, blocks, pairs)
+    return memory
+
+
 CASES = [
     temperature,
     greedy_sample,
@@ -331,5 +342,6 @@ CASES = [
     prompt_targets,
     grammar_mask,
     staged_writes,
+    block_copies,
 ]
 RANDOM_CASES = [random_sample]
