@@ -24,6 +24,10 @@ FEW_GRAPHS = {"decode_cudagraph_capture_request_sizes": [2]}
 SHORT_PREFILLS = {"graph_prefill_tokens": 0}
 # The demo's tokenizer spells these tests' prompts out in bytes, which outgrows their limits.
 LONG_IN_BYTES = "test_get_logprobs_and_prompt_logprobs", "test_spec_decode_logprobs"
+KEPT_SPECULATIVE_KEYS = {
+    *("num_speculative_tokens", "max_model_len", "rejection_sample_method"),
+    *("synthetic_acceptance_length", "synthetic_acceptance_rates"),
+}
 # With the number of values that each takes.
 DROPPED_FLAGS = {
     **dict.fromkeys(("--enforce-eager", "--enable-lora"), 0),
@@ -59,7 +63,7 @@ class StandIn:
         # A test of speculative decoding compares with an engine that has none.
         is_reference = not theirs and "spec_decode" in test
         if self.has_mtp and not is_reference:
-            kept = theirs.keys() & {"num_speculative_tokens", "max_model_len"}
+            kept = theirs.keys() & KEPT_SPECULATIVE_KEYS
             ours = {"method": "mtp", "num_speculative_tokens": DRAFTS}
             options["speculative_config"] = ours | {key: theirs[key] for key in kept}
         return options
@@ -94,7 +98,7 @@ class StandIn:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vocabulary", type=int, default=10240, help="the stand-in's, up to 39,000")
+    parser.addoption("--vocabulary", type=int, default=32000, help="the stand-in's, up to 39,000")
 
 
 def pytest_configure(config):
@@ -124,6 +128,7 @@ def pytest_configure(config):
     utils.RemoteOpenAIServer.__exit__ = lambda self, *_: print(self.running.excerpt)
     utils.get_attn_backend_list_based_on_platform = lambda: ["auto"]
     utils.large_gpu_mark = lambda min_gb: pytest.mark.skipif(False, reason="the model is small")
+    utils.gpu_tier_mark = lambda **_: []  # The simulator has several devices.
     conftest.HfRunner.get_default_device = lambda self: "cpu"
     torch.cuda._is_in_bad_fork = lambda: False  # Or vLLM would spawn each engine afresh.
     preloaded.inspect_models_in_process()
