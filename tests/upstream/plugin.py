@@ -33,6 +33,7 @@ DROPPED_FLAGS = {
     **dict.fromkeys(("--enforce-eager", "--enable-lora"), 0),
     **dict.fromkeys(("--lora-modules", "--max-lora-rank", "--max-cpu-loras"), 1),
     **dict.fromkeys(("--dtype", "--max-num-seqs", "--max-model-len"), 1),
+    "--gpu-memory-utilization": 1,
 }
 
 
@@ -51,6 +52,7 @@ class StandIn:
         options["max_num_seqs"] = min(given.get("max_num_seqs") or MAX_REQUESTS, MAX_REQUESTS)
         options["max_num_batched_tokens"] = given.get("max_num_batched_tokens") or STEP_TOKENS
         options["enable_chunked_prefill"] = True
+        options.pop("gpu_memory_utilization", None)  # A share of a far larger device.
         if (given.get("max_model_len") or 0) > self.longest:
             options["max_model_len"] = self.longest
         if not (self.takes_fp16 and given.get("dtype") in ("half", "float16")):
