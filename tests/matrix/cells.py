@@ -10,9 +10,10 @@ from tests.harness.trial import CHUNKED, MAX_LENGTH
 from tests.matrix.forks import CHILD, FORK
 from vllm_ascend_mtp.tools.commands.demo_model import DENSE_MLA
 
+HYBRIDS = "qwen3.5", "qwen3.5-moe", "qwen3-next"
 # A cell takes one value from each axis. The first is the default.
 AXES = (
-    ("deepseek-v3", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2", "qwen3.5-moe"),
+    ("deepseek-v3", "deepseek-v3.2", "glm-4", "glm-4-lite", "glm-5.2", *HYBRIDS),
     ("bf16", "W8A8"),
     ("ACL", "eager", "torchair"),
     ("bounded", "exact"),
@@ -34,6 +35,7 @@ AXES = (
     ("no-flashcomm", "flashcomm"),
     ("gather", "all-to-all"),
     ("no-EPLB", "EPLB"),
+    ("no-pool", "pool"),
 )
 AXIS_OF = {value: axis for axis in AXES for value in axis}
 # Each family, in the layouts that its operators use.
@@ -56,7 +58,6 @@ BEYOND_PAIRS = (
     "deepseek-v3.2+W8A8+torchair+PCP2+DCP2+int8-cache",
 )
 GLM_4 = "glm-4", "glm-4-lite"
-HYBRID = "qwen3.5-moe"
 SPARSE = "deepseek-v3.2", "glm-5.2"
 _SHARDED = {f"{part}_tensor_parallel_size": 2 for part in ("lmhead", "embedding", "oproj", "mlp")}
 _BALANCE = {"num_redundant_experts": 4, "window_size": 16, "step_interval": 32}

@@ -3,23 +3,28 @@
 import json
 import random
 import re
+import tempfile
 from functools import cache
 from itertools import combinations, product
+from pathlib import Path
 
+import pytest
 from tqdm import tqdm
 
 from tests.harness.command import config_of
-from tests.matrix.cells import AXES, GLM_4, HYBRID, Cell
+from tests.matrix.cells import AXES, GLM_4, HYBRIDS, Cell
+from tests.pool.master import Master, beside, pool_entry
 
 # There one of the settings is ignored, and so a pass would say nothing.
 _IGNORED = (
     *(("DP1", "sharded"), ("TP2", "sharded")),
     *(("K2of3", needs_dp) for needs_dp in ("DP2", "sharded", "DBO")),
-    *((family, "flashcomm") for family in (*GLM_4, HYBRID)),
+    *((family, "flashcomm") for family in (*GLM_4, *HYBRIDS)),
     *((other, "flashcomm") for other in ("TP1", "DP2", "no-EP", "sharded", "DBO")),
     ("no-EP", "all-to-all"),
     ("pipelined", "sync"),
     ("disaggregated", "all-to-all"),  # A decode server has no long prefill.
+    *((other, "pool") for other in ("PCP2", "DCP2", "pipelined")),
 )
 PAIRS = [p for axes in combinations(AXES, 2) for p in product(*axes) if p not in _IGNORED]
 # What a value is tried with, unless its pair says otherwise.
@@ -35,15 +40,22 @@ MOST_RANKS = 4
 _ROLES = {"disaggregated": "kv_consumer", "pipelined": "kv_producer"}
 
 
+def _transfer_flags(cell):
+    transfer = None
+    for role in map(_ROLES.get, _ROLES.keys() & cell):
+        transfer = {"kv_connector": "MooncakeConnectorV1", "kv_role": role}
+    if "pool" in cell:
+        transfer = beside(transfer) if transfer else pool_entry()
+    return ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
+
+
 @cache
 def refusal(cell):
     """Start-up's own reason for refusing a cell, if it does."""
-    transfer = []
-    for role in map(_ROLES.get, _ROLES.keys() & cell):
-        connector = {"kv_connector": "MooncakeConnectorV1", "kv_role": role}
-        transfer = ["--kv-transfer-config", json.dumps(connector)]
     try:
-        config_of(cell.checkpoint, *cell.flags, *transfer)
+        with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+            patch.setenv(*Master(Path(folder)).environment.popitem())
+            config_of(cell.checkpoint, *cell.flags, *_transfer_flags(cell))
     except ValueError as error:
         reason = str(error.errors()[0]["ctx"]["error"] if hasattr(error, "errors") else error)
         return re.sub(r"^vllm-ascend-mtp: ", "", reason)

@@ -20,7 +20,9 @@ _NAMES = {
     "glm-4": "GLM-4",
     "glm-4-lite": "GLM-4 Lite",
     "glm-5.2": "GLM-5.2",
+    "qwen3.5": "Qwen3.5",
     "qwen3.5-moe": "Qwen3.5 MoE",
+    "qwen3-next": "Qwen3-Next",
     "ACL": "ACL graphs",
     "eager": "eager mode",
     "bounded": "bounded lengths",
@@ -56,6 +58,8 @@ _NAMES = {
     "all-to-all": "the all-to-all prefill exchange",
     "no-EPLB": "no expert balance",
     "EPLB": "expert balance",
+    "no-pool": "no cache pool",
+    "pool": "a cache pool",
 }
 
 

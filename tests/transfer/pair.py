@@ -35,12 +35,12 @@ RECOMPUTE = "The decode server is computing"
 
 
 class Side(Server):
-    """One server, with its `--kv-transfer-config` as operators write it."""
+    """One server, with its `--kv-transfer-config` as operators write it, passed through `wrap`."""
 
-    def __init__(self, model, role, *flags, extra=None, env=None, fault="", **transfer):
+    def __init__(self, model, role, *flags, extra=None, env=None, fault="", wrap=dict, **transfer):
         self.kv_port = int(transfer.setdefault("kv_port", str(free_port())))
         transfer |= {"kv_connector": "MooncakeConnectorV1", "kv_role": f"kv_{role}"}
-        config = json.dumps(transfer | {"kv_connector_extra_config": extra or {}})
+        config = json.dumps(wrap(transfer | {"kv_connector_extra_config": extra or {}}))
         eager = ["--enforce-eager"] * (role == "producer")
         flags = *SMALL, *eager, *flags, *WINDOWS, "--kv-transfer-config", config
         super().__init__(model, *flags, env=env, fault=fault)
