@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from vllm_ascend_mtp import cli
-from vllm_ascend_mtp.tools.demo import checkpoint, quick_training, training
+from vllm_ascend_mtp.tools.demo import checkpoint, training
 from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 
@@ -74,7 +74,7 @@ def test_training_is_seeded():
 
 @pytest.mark.slow
 def test_quick_training_gives_a_base_for_other_families(tmp_path, monkeypatch):
-    monkeypatch.setattr(quick_training, "train", partial(quick_training.train, steps=2))
+    monkeypatch.setattr(training, "train_quickly", partial(training.train_quickly, steps=2))
     monkeypatch.delattr(training, "train")
     quick, derived = str(tmp_path / "quick"), str(tmp_path / "derived")
     assert cli.main(["demo-model", quick, "--quick"]) == 0

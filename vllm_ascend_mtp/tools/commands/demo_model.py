@@ -105,14 +105,14 @@ def _write_parser(directory: Path) -> None:
 
 
 def _write_deepseek_or_glm(arguments: argparse.Namespace, directory: Path) -> None:
-    from vllm_ascend_mtp.tools.demo import quick_training, training
+    from vllm_ascend_mtp.tools.demo import training
     from vllm_ascend_mtp.tools.demo.chat import add_chat
     from vllm_ascend_mtp.tools.demo.checkpoint import write_checkpoint
     from vllm_ascend_mtp.tools.demo.families import convert
     from vllm_ascend_mtp.tools.demo.model import CONFIG
 
     if (base := arguments.base) is None:
-        train = quick_training.train if arguments.quick else training.train
+        train = training.train_quickly if arguments.quick else training.train
         write_checkpoint(train(), directory)
     model = _read_base(base or directory, "deepseek-v3", CONFIG)
     convert(model, arguments.family)

@@ -5,7 +5,7 @@ the rules, and learns them from few tokens.
 """
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from vllm_ascend_mtp.tools.demo.model import DemoModel
 
 SEED = 0
 STEPS = 240
+QUICK_STEPS = 110
 WARM_UP_STEPS = 10
 LEARNING_RATE = 3e-3
 BALANCING_RATE = 1e-3
@@ -28,6 +29,9 @@ DRAFT_DEPTH = 3
 HERO_WEIGHT = 4.0
 # Only the end of a long story shows the farthest rule.
 PLACE_WEIGHT = 3.0
+LONGEST_REQUEST = 40
+# A story ends with the last of the places.
+STORY_LENGTH = len(vocabulary.PLACES) * language.LINE_LENGTH
 
 
 class Batch(NamedTuple):
@@ -39,6 +43,27 @@ class Batch(NamedTuple):
 
 
 def train(steps: int = STEPS) -> DemoModel:
+    def losses(model: DemoModel, rng: random.Random) -> Iterator[Tensor]:
+        yield _loss(model, _long_story(rng), rng) + _loss(model, _chats(rng), rng) / 2
+
+    return _fit(losses, steps, decay=1.5)
+
+
+def train_quickly(steps: int = QUICK_STEPS) -> DemoModel:
+    """A shorter training for a first try. It sees chats and no long story."""
+
+    def losses(model: DemoModel, rng: random.Random) -> Iterator[Tensor]:
+        for batch, weight in (_whole_chats(rng), 1.0), (_chats(rng), 0.5):
+            yield weight * _loss(model, batch, rng)
+
+    print("Computing the starting weights.", flush=True)
+    return _fit(losses, steps, decay=2)
+
+
+def _fit(
+    losses: Callable[[DemoModel, random.Random], Iterator[Tensor]], steps: int, decay: float
+) -> DemoModel:
+    """Each step descends the sum of `losses`. The rate falls over the last `steps / decay`."""
     rng = random.Random(SEED)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(SEED)
@@ -49,17 +74,19 @@ def train(steps: int = STEPS) -> DemoModel:
             module.register_forward_hook(_balance_experts)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1, 1.5 * (1 - step / steps))
+        optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1, decay * (1 - step / steps))
     )
     with trange(steps, desc="Training", unit="step") as progress:
         for _ in progress:
-            loss = _loss(model, _long_story(rng), rng) + _loss(model, _chats(rng), rng) / 2
             optimizer.zero_grad()
-            loss.backward()
+            total = 0.0
+            for loss in losses(model, rng):
+                loss.backward()
+                total += loss.item()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            progress.set_postfix(loss=f"{total:.3f}", refresh=False)
     return model.eval()
 
 
@@ -84,6 +111,12 @@ def _chats(rng: random.Random) -> Batch:
     return _batch(
         [(ids, hero, language.random_story(length - len(ids), rng)) for ids, hero in requests]
     )
+
+
+def _whole_chats(rng: random.Random) -> Batch:
+    length = rng.randint(4, LONGEST_REQUEST)
+    requests = [language.random_request(length, rng) for _ in range(2)]
+    return _batch([(*each, language.random_story(STORY_LENGTH, rng)) for each in requests])
 
 
 def _batch(samples: list[tuple[list[int], int, list[int]]]) -> Batch:
