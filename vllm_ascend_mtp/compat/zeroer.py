@@ -1,4 +1,4 @@
-"""Zeroes cache blocks. vLLM's own zeroer is a Triton kernel on raw pointers."""
+"""Zeroes and copies cache blocks. vLLM's own zeroer is a Triton kernel on raw pointers."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 import torch_npu
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 
 from vllm_ascend_mtp.attention.context import ranges
 from vllm_ascend_mtp.config.limits import LARGEST_SCATTERED_ROW
 
 ZEROED_AT_A_TIME = 8
-"""How many blocks are zeroed per launch. A buffer of zeros of that size stays allocated."""
+"""How many blocks a launch zeroes or copies. A buffer of zeros of that size stays allocated."""
 
 
 class BlockZeroer:
-    """Zeroes blocks in many layers with one operator, since all caches lie in one allocation."""
+    """Zeroes or copies blocks in many layers at once, since all caches lie in one allocation."""
 
     def __init__(self, caches: Sequence[torch.Tensor], zeros: torch.Tensor) -> None:
         """Each cache is `[blocks, parts, ...]`, and a block's part is contiguous."""
@@ -32,6 +33,10 @@ class BlockZeroer:
     def zero(self, blocks: list[int]) -> None:
         for pool in self._pools if blocks else ():
             pool.zero(blocks)
+
+    def copy(self, pairs: Sequence[KVCacheBlockCopy]) -> None:
+        for pool in self._pools:
+            pool.copy(pairs)
 
 
 class _Pool:
@@ -53,3 +58,13 @@ class _Pool:
         on_device = async_tensor_h2d(pages, device=self._pool.device, dtype=torch.int32)
         for some in on_device.split(len(self._zeros)):
             torch_npu.npu_scatter_nd_update_(self._pool, some, self._zeros[: len(some)])
+
+    def copy(self, pairs: Sequence[KVCacheBlockCopy]) -> None:
+        blocks = np.ascontiguousarray(np.transpose(pairs))
+        pages = self._pages + self._strides * blocks[:, :, None]
+        sources, targets = async_tensor_h2d(pages, device=self._pool.device, dtype=torch.int32)
+        # A few blocks at a time, since the gathered pages take memory.
+        for first in range(0, len(pairs), ZEROED_AT_A_TIME):
+            some = slice(first, first + ZEROED_AT_A_TIME)
+            gathered = self._pool.index_select(0, sources[some].flatten())
+            torch_npu.npu_scatter_nd_update_(self._pool, targets[some].view(-1, 1), gathered)
