@@ -24,7 +24,7 @@ class TimedWorker(AscendWorker):
 
     def mask_bytes(self) -> int:
         cache = self.model_runner.pipeline.cache
-        return cache.visibility.mask_bytes if cache else 0
+        return cache.visibility.mask_buffer.nbytes if cache else 0
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._steps is not None:

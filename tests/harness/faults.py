@@ -1,6 +1,7 @@
 """Faults to plant in a worker, to show that the tests would catch them."""
 
 import itertools
+from unittest import mock
 
 import torch
 from vllm.model_executor.models import deepseek_mtp
@@ -17,7 +18,20 @@ from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 def draft_positions_stand_still():
-    MtpDrafter._positions = lambda drafter, accepted, step: accepted
+    draft = MtpDrafter.draft
+
+    def faulty(drafter, *args):
+        plan, passes = drafter._forward.plan, itertools.count()
+
+        def rewound(inputs, lengths, positions, written):
+            if ahead := next(passes):
+                positions -= ahead  # In place, so that the pass gets them too.
+            return plan(inputs, lengths, positions, written)
+
+        with mock.patch.object(drafter._forward, "plan", rewound):
+            draft(drafter, *args)
+
+    MtpDrafter.draft = faulty
 
 
 def cache_slots_swap_with_their_neighbours():

@@ -1,5 +1,8 @@
 """The judge passes right engines, and the demo model lets it see wrong ones."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -127,19 +130,42 @@ def test_a_faulty_target_strays_from_the_language(judge, samples, plant, layer):
         assert judge.verdict(samples).within_margin < ENOUGH_WITHIN_MARGIN
 
 
+def shift_later_steps(drafter, by):
+    join, forward = drafter.join, drafter.forward
+
+    def faulty(*args, **kwargs):
+        # The first call joins the context. In place, so that the whole step moves.
+        shifts = itertools.chain([0], itertools.repeat(by))
+        with mock.patch.object(drafter, "join", lambda *a: join(*a[:2], a[2].add_(next(shifts)))):
+            return forward(*args, **kwargs)
+
+    return mock.patch.object(drafter, "forward", faulty)
+
+
+def hide_context(drafter, rule):
+    unchosen = drafter._unchosen
+
+    def faulty(rows, positions, index_keys, unseen):
+        if len(index_keys) == 1:  # The first step's mask, which later steps extend.
+            unseen.copy_(rule(positions[:, None] - torch.arange(unseen.shape[1])))
+        return unchosen(rows, positions, index_keys, unseen)
+
+    return mock.patch.object(drafter, "_unchosen", faulty)
+
+
 @pytest.mark.parametrize(
-    ("method", "fault"),
+    ("plant", "fault"),
     [
-        ("step_positions", lambda starts, step: starts + step + 1),
-        ("step_positions", lambda starts, step: starts + step - 1),
-        ("unseen_context", lambda starts, positions: positions > starts[:, None] + 1),
-        ("unseen_context", lambda starts, positions: (starts[:, None] - positions) // 128 != 0),
+        (shift_later_steps, 1),
+        (shift_later_steps, -1),
+        (hide_context, lambda distance: distance < -1),
+        (hide_context, lambda distance: distance // 128 != 0),
     ],
     ids=["one position on", "one position back", "sees the next row", "sees one block"],
 )
-def test_a_faulty_drafter_loses_acceptance(judge, samples, sound, monkeypatch, method, fault):
-    monkeypatch.setattr(judge.drafter, method, fault)
-    faulty = judge.verdict(samples, num_drafts=3)
+def test_a_faulty_drafter_loses_acceptance(judge, samples, sound, plant, fault):
+    with plant(judge.drafter, fault):
+        faulty = judge.verdict(samples, num_drafts=3)
     assert faulty.accepted_per_round < sound.accepted_per_round * (1 - ACCEPTANCE_TOLERANCE)
 
 

@@ -14,7 +14,7 @@ from tests.harness.trial import draft_counters
 from vllm_ascend_mtp import cli
 from vllm_ascend_mtp.reference.judge import Judge
 from vllm_ascend_mtp.reference.vocabulary import ids_of
-from vllm_ascend_mtp.tools.demo.chat import ARGUMENTS, CALLS, REMARK, THOUGHT, TOOL
+from vllm_ascend_mtp.tools.demo.chat import CALLS, REMARK, THOUGHT
 
 DRAFTS = 3
 SMALL = (
@@ -30,6 +30,7 @@ SERVERS = {
     "deepseek-v3.2": ("deepseek-v3", "deepseek_v3", "deepseek_v32"),
     "glm": ("glm-4-lite", "glm45", "glm47"),
 }
+TOOL, ARGUMENTS = "find_story", {"hero": "Clara"}
 QUESTION = {"role": "user", "content": "Tell me a story about Clara."}
 
 

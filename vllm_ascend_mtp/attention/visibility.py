@@ -36,12 +36,8 @@ class Visibility:
         self.max_entries = self.table_width * block_size
         entries = 0 if exact or sparse else self.max_entries
         self._held = shard.position(torch.arange(entries, dtype=torch.int32, device=device))
-        self._mask = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
+        self.mask_buffer = torch.empty(max_queries * entries, dtype=torch.bool, device=device)
         self._causal = causal_mask(device)
-
-    @property
-    def mask_bytes(self) -> int:
-        return self._mask.nbytes
 
     def lengths(self, starts: np.ndarray, width: int) -> list[int]:
         """The key lengths for the operator, for requests with `width` queries from `starts` on.
@@ -68,7 +64,7 @@ class Visibility:
             return PagedMetadata(
                 width, _with_spare_block(block_table), exact, None, sees_nothing, self._causal
             )
-        mask = self._mask[: requests * width * len(self._held)].view(requests, 1, width, -1)
+        mask = self.mask_buffer[: requests * width * len(self._held)].view(requests, 1, width, -1)
         torch.gt(self._held, positions.int().view(requests, 1, width, 1), out=mask)
         table = block_table[:, : self.table_width].contiguous()
         sees_nothing = positions < first_held if sharded else None

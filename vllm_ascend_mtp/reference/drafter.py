@@ -61,7 +61,7 @@ class Drafter(DecoderLayer):
         rows = self.join(tokens[:, 1:], target_states[:, :-1], context_positions)
         entries = [self.entries(rows, context_positions)]
         index_keys = [self._index_keys(rows, context_positions)]
-        unseen = self.unseen_context(starts, context_positions)
+        unseen = context_positions > starts[:, None]
 
         rows, positions = rows[:, starts], starts
         hidden = self._unchosen(rows, positions, index_keys, unseen)
@@ -74,7 +74,7 @@ class Drafter(DecoderLayer):
             if step == num_drafts:
                 return torch.stack(logits, dim=2)
             drafts = tokens[:, starts + step + 1] if teacher_forced else logits[-1].argmax(-1)
-            positions = self.step_positions(starts, step)
+            positions = starts + step
             rows = self.join(drafts, states, positions)
             entries.append(self.entries(rows, positions))
             if self.shares_selection:
@@ -88,12 +88,6 @@ class Drafter(DecoderLayer):
         # vLLM blanks the embedding at position 0, although that row holds the second token.
         embeddings = self.embed_tokens(tokens) * (positions != 0)[:, None]
         return self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=-1))
-
-    def step_positions(self, starts: Tensor, step: int) -> Tensor:
-        return starts + step
-
-    def unseen_context(self, starts: Tensor, context_positions: Tensor) -> Tensor:
-        return context_positions > starts[:, None]
 
     def _index_keys(self, rows: Tensor, positions: Tensor) -> Any:
         indexer = self.self_attn.indexer

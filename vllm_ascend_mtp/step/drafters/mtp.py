@@ -50,7 +50,7 @@ class MtpDrafter(Drafter):
         for ahead in range(1, rows.width - 1):
             # In the middle of a prompt, drafts would overwrite the entries of the tokens that
             # follow.
-            positions, written = self._positions(accepted, ahead), inputs.samples[:, None]
+            positions, written = accepted + ahead, inputs.samples[:, None]
             plan = self._forward.plan(inputs, lengths.of_pass(ahead), positions, written)
             if selection is not None and plan and plan.sparse:
                 plan.sparse.selection, plan.sparse.keeps_selection = selection, True
@@ -88,9 +88,6 @@ class MtpDrafter(Drafter):
         plan = self._forward.plan(inputs, lengths.of_pass(0), rows.positions, stands)
         hidden = rows.hidden_states.flatten(0, 1)
         return plan, self._pass(plan, next_ids * stands, rows.positions, hidden)
-
-    def _positions(self, accepted: torch.Tensor, ahead: int) -> torch.Tensor:
-        return accepted + ahead
 
     def _pass(
         self,

@@ -19,7 +19,6 @@ from vllm_ascend_mtp.tools.demo.checkpoint import Checkpoint
 
 THOUGHT = "They", " want", " some", " tale", " from", " our", " shelf"
 REMARK = "Let", " us", " look"
-TOOL, ARGUMENTS = "find_story", {"hero": "Clara"}
 
 
 def _marker(name: str) -> str:
