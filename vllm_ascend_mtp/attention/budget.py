@@ -64,8 +64,8 @@ class Budget(NamedTuple):
         """Which prompts use absorbed attention. Those with the longest contexts get room first."""
         padded = round_up(counts, ABSORBED_WIDTH)
         keys = contexts + EXCHANGE_IN_KEYS * self.shards * (self.shards > 1)
-        pays = counts * keys <= self.longest_absorbed * contexts
-        chosen = pays & (counts > 0) & (contexts >= padded)
+        is_cheaper = counts * keys <= self.longest_absorbed * contexts
+        chosen = is_cheaper & (counts > 0) & (contexts >= padded)
         order = np.argsort(-contexts, kind="stable")
         chosen[order] &= np.cumsum((padded * chosen)[order]) <= self.absorbed_tokens
         return chosen

@@ -53,8 +53,10 @@ def plan_absorbed(
         lengths = shard.count(starts)
         sees_nothing = async_tensor_h2d(lengths == 0, device=device)[:, None]
     table = async_tensor_h2d(spans.block_table.repeat(rows, axis=0), device=device)
-    told = HostLengths(lengths.tolist())
-    paged = PagedMetadata(ABSORBED_WIDTH, table, told, None, sees_nothing, causal_mask(device))
+    host_lengths = HostLengths(lengths.tolist())
+    paged = PagedMetadata(
+        ABSORBED_WIDTH, table, host_lengths, None, sees_nothing, causal_mask(device)
+    )
     places = context.ranges(np.cumsum(padded) - padded + lead, counts)
     padded_slots = np.full(len(offsets), NO_SLOT)
     padded_slots[places] = slots

@@ -27,5 +27,5 @@ def logprobs_of(tokens: list[Token]) -> LogprobsLists | None:
     ids, logprobs = (np.stack([row[:width] for row in rows]) for rows in (id_rows, score_rows))
     # Where the response shows the child token in place of a fork token, the two swap logprobs.
     sampled, shown = ids[:, :1], np.array([[token.id] for token in tokens], ids.dtype)
-    traded = np.where(ids == sampled, shown, np.where(ids == shown, sampled, ids))
-    return LogprobsLists(traded, logprobs, np.array(ranks))
+    swapped = np.where(ids == sampled, shown, np.where(ids == shown, sampled, ids))
+    return LogprobsLists(swapped, logprobs, np.array(ranks))

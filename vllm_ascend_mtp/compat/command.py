@@ -19,10 +19,10 @@ def check_files_first() -> None:
     def check_and_override(*, model: str, tokenizer: str | None, **more: Any) -> Any:
         if not isinstance(drafting := more.get("vllm_speculative_config") or {}, dict):
             refuse(f"--speculative-config is {drafting!r}", f"Use an object, like {_DRAFTING}")
-        files.check_files(str(model), files.OF_A_MODEL)
-        files.check_files(str(tokenizer or model), files.OF_A_TOKENIZER)
+        files.check_files(str(model), files.MODEL_FILES)
+        files.check_files(str(tokenizer or model), files.TOKENIZER_FILES)
         if drafter := drafting.get("model"):
-            files.check_files(str(drafter), files.OF_A_DRAFTER)
+            files.check_files(str(drafter), files.DRAFTER_FILES)
         return stock(model=model, tokenizer=tokenizer, **more)
 
     patch_once(arg_utils, "maybe_override_with_speculators", check_and_override)

@@ -13,9 +13,9 @@ from typing import Any
 from vllm_ascend_mtp.config.refusals import refuse
 
 GENERATION = "generation_config.json"
-OF_A_DRAFTER = "config.json", "model.safetensors.index.json"
-OF_A_MODEL = *OF_A_DRAFTER, GENERATION, "preprocessor_config.json"
-OF_A_TOKENIZER = (
+DRAFTER_FILES = "config.json", "model.safetensors.index.json"
+MODEL_FILES = *DRAFTER_FILES, GENERATION, "preprocessor_config.json"
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
@@ -23,7 +23,7 @@ OF_A_TOKENIZER = (
     "chat_template.json",
     "chat_template.jinja",
 )
-READ_BY_VLLM = *OF_A_MODEL, *OF_A_TOKENIZER
+READ_BY_VLLM = *MODEL_FILES, *TOKENIZER_FILES
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _NUMBERS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"
 

@@ -70,8 +70,8 @@ def _rows(bench: Bench, masked: bool, counts: tuple[int, ...], widths: list[int]
     for requests, width in itertools.product(counts, widths):
         starts = shard.position(firsts[:requests])
         positions = torch.from_numpy(starts[:, None] + np.arange(width))
-        told = shard.position(np.full(requests, bound)) if masked else starts
-        lengths = HostLengths(visibility.lengths(told, width))
+        upper_bounds = shard.position(np.full(requests, bound)) if masked else starts
+        lengths = HostLengths(visibility.lengths(upper_bounds, width))
         rows = visibility.rows(bench.put(positions), table[:requests], lengths)
         queries = _queries(bench, requests, width, attending_heads(bench.config))
         got = over_cache(each(queries, bench.put), cache, rows, _SCALE, shard.size > 1)

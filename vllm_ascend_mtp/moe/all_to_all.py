@@ -129,27 +129,27 @@ class AllToAll:
         else:
             rows = tokens.new_empty(tokens.shape, dtype=torch.int8 if int8 else None)
             scales = tokens.new_empty(0, dtype=torch.float32)
-        # `parcel` is rebound at each stage, so that the previous tensors are freed.
-        parcel = [rows, scales] if int8 else [rows]
+        # `payload` is rebound at each stage, so that the previous tensors are freed.
+        payload = [rows, scales] if int8 else [rows]
         del rows
-        parcel = yield from self._swap(parcel, sent, received)
+        payload = yield from self._swap(payload, sent, received)
         if any(received):
-            parcel = [_run_arrivals(experts, parcel, counts[:, firsts[rank] : firsts[rank + 1]])]
+            payload = [_run_arrivals(experts, payload, counts[:, firsts[rank] : firsts[rank + 1]])]
         else:
-            parcel = [tokens[:0]]
-        parcel = yield from self._swap(parcel, received, sent)
+            payload = [tokens[:0]]
+        payload = yield from self._swap(payload, received, sent)
         if any(sent):
-            results.append(sum_by_token(parcel[0], row_of_choice, weights))
+            results.append(sum_by_token(payload[0], row_of_choice, weights))
 
     def _swap(
-        self, parcel: list[Tensor], sent: list[int], received: list[int]
+        self, payload: list[Tensor], sent: list[int], received: list[int]
     ) -> Stages[list[Tensor]]:
-        arrivals = [part.new_empty(sum(received), *part.shape[1:]) for part in parcel]
+        arrivals = [part.new_empty(sum(received), *part.shape[1:]) for part in payload]
         pending = [
             torch.distributed.all_to_all_single(
                 arrival, part, received, sent, self.group.device_group, async_op=True
             )
-            for arrival, part in zip(arrivals, parcel, strict=True)
+            for arrival, part in zip(arrivals, payload, strict=True)
         ]
         yield
         for work in pending:
@@ -158,15 +158,15 @@ class AllToAll:
         return arrivals
 
 
-def _run_arrivals(experts: Experts, parcel: list[Tensor], counts: np.ndarray) -> Tensor:
-    """Rows arrive ordered by rank and then by expert, and return in that order. Clears `parcel`."""
+def _run_arrivals(experts: Experts, payload: list[Tensor], counts: np.ndarray) -> Tensor:
+    """Rows arrive ordered by rank, then by expert, and return in that order. Clears `payload`."""
     ranks, local = counts.shape
     owners = np.tile(np.arange(local, dtype=np.int32), ranks).repeat(counts.ravel())
-    ids = async_tensor_h2d(owners[:, None], device=parcel[0].device)
+    ids = async_tensor_h2d(owners[:, None], device=payload[0].device)
     int8 = experts.up.takes_int8
     rows, places, totals, scales = sort_by_expert(
-        parcel[0], ids, local, [0, local], int8, parcel[1] if int8 else None
+        payload[0], ids, local, [0, local], int8, payload[1] if int8 else None
     )
-    parcel.clear()
+    payload.clear()
     rows = experts(rows, scales, totals, full=True)
     return sum_by_token(rows, places, None)

@@ -79,9 +79,9 @@ class Gather:
         ids = self._gathered(ids)
         count = self.start_count(ids) if counted else None
         quantizes = self.is_lean and experts.up.takes_int8
-        parcel = torch_npu.npu_dynamic_quant(tokens) if quantizes else (tokens,)
-        routed = [self._gathered(weights), ids, *map(self._gathered, parcel)]
-        del parcel
+        payload = torch_npu.npu_dynamic_quant(tokens) if quantizes else (tokens,)
+        routed = [self._gathered(weights), ids, *map(self._gathered, payload)]
+        del payload
         if count is None:
             return self._scattered(self.run_local(experts, *routed))
         if (rows := count()) <= self.most_rows and not fullest:

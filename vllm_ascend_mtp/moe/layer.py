@@ -97,7 +97,7 @@ class AscendMoERunner(MoERunner):
         Counting makes the host wait, so it is used only for passes that are too large for any
         graph.
         """
-        moe, wish = self.moe_config, self._settings.prefill_exchange
+        moe, setting = self.moe_config, self._settings.prefill_exchange
         gather = self._gather = Gather(self._groups_with_other_tokens(), moe, config)
         in_graphs = cdiv(largest_graph_tokens(config), moe.sp_size)
         longest = in_graphs + cdiv(config.scheduler_config.max_num_batched_tokens, moe.sp_size)
@@ -112,19 +112,19 @@ class AscendMoERunner(MoERunner):
             is_stage = config.parallel_config.pipeline_parallel_size > 1
             if Form.DISPATCH not in withdrawn and not is_stage:
                 self._prepare_dispatch(dispatch)
-            by_wish = {"auto": dispatch.most_gathered(), "gather": math.inf, "all_to_all": 0}
-            most = max(in_graphs, self._most_dispatched, by_wish[wish])
+            by_setting = {"auto": dispatch.most_gathered(), "gather": math.inf, "all_to_all": 0}
+            most = max(in_graphs, self._most_dispatched, by_setting[setting])
             if most < longest and Form.ALL_TO_ALL not in withdrawn:
                 # This group has the same ranks as EP's, and saves another communicator's buffers.
                 group = gather.groups[0] if len(gather.groups) == 1 else get_ep_group()
                 self._all_to_all = AllToAll(group, dispatch.experts, dispatch.top_k, longest)
                 self._most_gathered = longest = int(most)
-        elif wish == "all_to_all":
+        elif setting == "all_to_all":
             logger.warning_once(
                 '"prefill_exchange" has no effect: an all-to-all needs expert parallelism, and '
                 "ranks that each have their own tokens."
             )
-        most = max(in_graphs, self._most_dispatched, gather.most_uncounted * (wish != "gather"))
+        most = max(in_graphs, self._most_dispatched, gather.most_uncounted * (setting != "gather"))
         if gather.is_lean and most < longest:
             self._most_uncounted = most
         self._gathers_leanly = gather.is_lean and min(most, gather.most_unrouted) < longest

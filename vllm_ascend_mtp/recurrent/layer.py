@@ -22,7 +22,7 @@ from vllm_ascend_mtp.attention.backend import AscendBackend
 from vllm_ascend_mtp.attention.fused import join
 from vllm_ascend_mtp.config.limits import (
     CHUNKED_WORKSPACE_BYTES,
-    CHUNKED_WORKSPACE_BYTES_A_HEAD,
+    CHUNKED_WORKSPACE_BYTES_PER_HEAD,
     COPIED_STATE_BYTES,
 )
 from vllm_ascend_mtp.config.recurrent import StateShapes
@@ -110,7 +110,7 @@ class AscendDeltaRule(QwenGatedDeltaNetAttention):
         (heads, *_), (window, _) = self._shapes
         sequences = min(len(mixed), self.vllm_config.scheduler_config.max_num_seqs)
         states = _STATE_COPIES * sequences * math.prod(self._shapes.matrices) * mixed.element_size()
-        operator = CHUNKED_WORKSPACE_BYTES + heads * CHUNKED_WORKSPACE_BYTES_A_HEAD + states
+        operator = CHUNKED_WORKSPACE_BYTES + heads * CHUNKED_WORKSPACE_BYTES_PER_HEAD + states
         # The convolution holds its inputs, a copy of them for each tap, and two results.
         size = (window + 4) * mixed.numel() * mixed.element_size() + operator
         mixed.new_empty(max(size, COPIED_STATE_BYTES), dtype=torch.int8)

@@ -35,22 +35,22 @@ class Draw:
         best, is_greedy = logits.argmax(-1), temperature == 0
         divisor = temperature.masked_fill(is_greedy, 1.0)[:, None]
         tempered = logits.div_(divisor) if self._in_place else logits / divisor
-        chances = in_groups(tempered.softmax(-1))
-        cut = None if filters is None else Cut.of(chances, filters, logits.shape[1])
-        masses = chances.sum(-1) if cut is None else cut.masses
+        probs = in_groups(tempered.softmax(-1))
+        cut = None if filters is None else Cut.of(probs, filters, logits.shape[1])
+        masses = probs.sum(-1) if cut is None else cut.masses
 
         # The logarithm must not be 0, or a token with probability 0 would give NaN.
         logs = self.noise.uniform(seeds, positions).log().clamp(max=-(2.0**-25))
         group = _race(masses, logs[:, : self._groups]).clamp(0, self._groups - 1)[:, None]
-        runners = pick_group(chances, group)
+        candidates = pick_group(probs, group)
         if cut is not None:
-            runners = runners.masked_fill(cut.drops_in(group, runners), 0)
-        drawn = group[:, 0] * GROUP + _race(runners, logs[:, self._groups :])
+            candidates = candidates.masked_fill(cut.drops_in(group, candidates), 0)
+        drawn = group[:, 0] * GROUP + _race(candidates, logs[:, self._groups :])
 
         if self._in_place and cut is not None and filters is not None:
-            cut.mask_(logits, chances, filters.top_k)
-        return torch.where(~is_greedy & (runners.sum(-1) > 0), drawn, best)
+            cut.mask_(logits, probs, filters.top_k)
+        return torch.where(~is_greedy & (candidates.sum(-1) > 0), drawn, best)
 
 
-def _race(chances: Tensor, logs: Tensor) -> Tensor:
-    return (chances / logs).argmin(-1)
+def _race(probs: Tensor, logs: Tensor) -> Tensor:
+    return (probs / logs).argmin(-1)

@@ -36,40 +36,40 @@ class Cut(NamedTuple):
     """`[rows, groups]`: the total probability that stays in each group."""
 
     @classmethod
-    def of(cls, chances: Tensor, filters: Filters, vocab_size: int) -> Cut:
-        """`chances` are `[rows, groups, GROUP]` probabilities. Capturable."""
+    def of(cls, probs: Tensor, filters: Filters, vocab_size: int) -> Cut:
+        """`probs` are `[rows, groups, GROUP]` probabilities. Capturable."""
         step = max(SORT_LOGITS // vocab_size, 1)
-        if len(chances) <= step:
-            level, wanted = _find_level(chances, filters, vocab_size)
+        if len(probs) <= step:
+            level, wanted = _find_level(probs, filters, vocab_size)
         else:
-            pieces = zip(*(each.split(step) for each in (chances, *filters)), strict=True)
+            pieces = zip(*(each.split(step) for each in (probs, *filters)), strict=True)
             found = [_find_level(piece, Filters(*own), vocab_size) for piece, *own in pieces]
             level, wanted = (torch.cat(parts) for parts in zip(*found, strict=True))
-        above = torch.where(chances > level[:, None], chances, 0).sum(-1)
-        tied = (chances == level[:, None]).sum(-1, dtype=torch.float32)
+        above = torch.where(probs > level[:, None], probs, 0).sum(-1)
+        tied = (probs == level[:, None]).sum(-1, dtype=torch.float32)
         needed = ((wanted - above.sum(-1, keepdim=True)) / level).ceil().clamp(min=1)
         places = needed - _sums_before(tied)
         return cls(level, places, above + level * torch.minimum(places.clamp(min=0), tied))
 
-    def drops_in(self, group: Tensor, chances: Tensor) -> Tensor:
+    def drops_in(self, group: Tensor, probs: Tensor) -> Tensor:
         """Which tokens are dropped, given the `[rows, GROUP]` probabilities of each row's group."""
-        return _drops(chances, self.level, self.places.gather(1, group))
+        return _drops(probs, self.level, self.places.gather(1, group))
 
-    def mask_(self, logits: Tensor, chances: Tensor, top_k: Tensor) -> None:
+    def mask_(self, logits: Tensor, probs: Tensor, top_k: Tensor) -> None:
         """Masks the dropped logits over the whole vocabulary. Only processed logprobs need this."""
         vocab_size = logits.shape[1]
-        dropped = _drops(chances, self.level[:, None], self.places[:, :, None])
+        dropped = _drops(probs, self.level[:, None], self.places[:, :, None])
         # Probabilities that underflow are all equal, so top-k has to compare the logits.
         kth = _kth(logits.sort(descending=True).values, top_k)
         logits.masked_fill_(dropped.flatten(1)[:, :vocab_size] | (logits < kth), -math.inf)
 
 
-def _find_level(chances: Tensor, filters: Filters, vocab_size: int) -> tuple[Tensor, Tensor]:
+def _find_level(probs: Tensor, filters: Filters, vocab_size: int) -> tuple[Tensor, Tensor]:
     """The smallest probability that stays, and the mass that top-p needs (infinite if it is off).
 
     It sorts, because the vendor's operator takes no k above 1024 and is slower without a k.
     """
-    descending = chances.flatten(1).sort(descending=True).values
+    descending = probs.flatten(1).sort(descending=True).values
     kth = _kth(descending, filters.top_k) * (filters.top_k < vocab_size)
     floor = torch.maximum(kth, descending[:, :1] * filters.min_p)
     ordered = in_groups(descending)
@@ -87,9 +87,9 @@ def _find_level(chances: Tensor, filters: Filters, vocab_size: int) -> tuple[Ten
     return level, wanted.masked_fill(is_off, math.inf)
 
 
-def _drops(chances: Tensor, level: Tensor, places: Tensor) -> Tensor:
-    tied = chances == level
-    return (chances < level) | (tied & (tied.cumsum(-1, dtype=torch.float32) > places))
+def _drops(probs: Tensor, level: Tensor, places: Tensor) -> Tensor:
+    tied = probs == level
+    return (probs < level) | (tied & (tied.cumsum(-1, dtype=torch.float32) > places))
 
 
 def _kth(descending: Tensor, top_k: Tensor) -> Tensor:

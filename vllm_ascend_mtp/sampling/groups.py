@@ -6,10 +6,10 @@ from torch import Tensor
 GROUP = 256
 
 
-def in_groups(chances: Tensor) -> Tensor:
-    if missing := -chances.shape[1] % GROUP:
-        chances = torch.cat([chances, chances.new_zeros(len(chances), missing)], dim=1)
-    return chances.view(len(chances), -1, GROUP)
+def in_groups(probs: Tensor) -> Tensor:
+    if missing := -probs.shape[1] % GROUP:
+        probs = torch.cat([probs, probs.new_zeros(len(probs), missing)], dim=1)
+    return probs.view(len(probs), -1, GROUP)
 
 
 def pick_group(grouped: Tensor, group: Tensor) -> Tensor:

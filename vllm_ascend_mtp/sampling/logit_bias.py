@@ -39,7 +39,7 @@ def apply_logit_bias(
     banned = mark_tokens(token_ids, live & too_short[:, None], vocab_size)
     if check_all_masked_rows:
         # A grammar that leaves nothing but stop tokens overrules `min_tokens`.
-        cornered = logits.masked_fill(banned, -math.inf).amax(-1) == -math.inf
-        spared = cornered & (restore_when_all_masked[requests] != 0)
-        banned = banned & ~(spared[:, None] & logits.isfinite())
+        all_masked = logits.masked_fill(banned, -math.inf).amax(-1) == -math.inf
+        restores = all_masked & (restore_when_all_masked[requests] != 0)
+        banned = banned & ~(restores[:, None] & logits.isfinite())
     logits.masked_fill_(banned, -math.inf)

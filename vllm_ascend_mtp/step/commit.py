@@ -43,10 +43,10 @@ def sample_and_commit(
     rows.results.copy_(torch.cat([sampled, counts[:, None], rows.nans[:, None]], dim=1))
 
     states, indices = context.states, rows.inputs.indices
-    stands, places = rows.columns < counts[:, None], rows.positions + 1
+    is_committed, places = rows.columns < counts[:, None], rows.positions + 1
     history = states.all_token_ids.gpu
     index = indices[:, None], places.clamp(max=history.shape[1] - 1)
-    put_where_(history, index, stands & (places < history.shape[1]), sampled)
+    put_where_(history, index, is_committed & (places < history.shape[1]), sampled)
     states.total_len.gpu.index_add_(0, indices, counts)
     states.num_computed_tokens.gpu.index_add_(0, indices, rows.inputs.advance + counts)
 

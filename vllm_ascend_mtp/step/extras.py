@@ -152,9 +152,9 @@ def _drafts_before(rows: StepBuffers) -> torch.Tensor:
 
 
 def _count_for_penalties(context: StepContext, rows: StepBuffers) -> None:
-    stands = rows.columns < rows.num_sampled[:, None]
+    is_committed = rows.columns < rows.num_sampled[:, None]
     counts = context.sampler.penalties_state.output_bin_counts
-    count_tokens_(counts, rows.inputs.indices, rows.sampled, stands)
+    count_tokens_(counts, rows.inputs.indices, rows.sampled, is_committed)
 
 
 def _logprobs(rows: StepBuffers) -> tuple[torch.Tensor, ...]:

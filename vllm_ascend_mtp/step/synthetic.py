@@ -31,8 +31,8 @@ class SyntheticAcceptance:
         from the seed and the position by integer arithmetic, and so is the same on every rank.
         """
         # Negative positions keep this number independent of those that sample the tokens.
-        chance = self._noise.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
+        uniform = self._noise.uniform(rows.inputs.seeds, -2 - rows.positions[:, 0])
         # A draft that a grammar has masked is always rejected, or it would end the request.
         following = torch.cat([rows.input_ids[:, 1:], rows.input_ids[:, :1]], dim=1)
         logits = rows.logits.gather(2, following[:, :, None].long())[:, :-1, 0]
-        return (chance > self._rates[: rows.width - 1]) | (logits == -math.inf)
+        return (uniform > self._rates[: rows.width - 1]) | (logits == -math.inf)

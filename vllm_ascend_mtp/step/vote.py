@@ -27,7 +27,7 @@ def agree(own: Vote, parallel: ParallelConfig) -> Vote:
     *flags, packed_tokens, packed_alone = own
     votes = torch.tensor([*flags, *packed_tokens, *packed_alone], dtype=torch.int32)
     torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX, get_dp_group().cpu_group)
-    rows, *wishes = votes[: len(flags)].tolist()
-    is_eager, holds_prefill, samples, stays_whole = map(bool, wishes)
+    rows, *agreed = votes[: len(flags)].tolist()
+    is_eager, holds_prefill, samples, stays_whole = map(bool, agreed)
     by_rank = votes[len(flags) :].view(2, -1).tolist()
     return Vote(rows, is_eager, holds_prefill, samples, stays_whole, *by_rank)

@@ -95,9 +95,9 @@ class StageRunner(AscendRunner):
         indices, counts = idx_mapping.clamp(min=0), num_sampled * (idx_mapping >= 0)
         columns = arange(sampled_tokens.shape[1], counts)
         places = states.total_len.gpu.index_select(0, indices)[:, None] + columns
-        stands = (columns < counts[:, None]) & (places < history.shape[1])
+        is_committed = (columns < counts[:, None]) & (places < history.shape[1])
         index = indices[:, None], places.clamp(max=history.shape[1] - 1)
-        put_where_(history, index, stands, sampled_tokens)
+        put_where_(history, index, is_committed, sampled_tokens)
         states.total_len.gpu.index_add_(0, indices, counts)
         states.num_computed_tokens.gpu.index_add_(0, indices, counts)
         if draft_tokens is not None:

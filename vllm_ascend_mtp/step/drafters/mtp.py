@@ -83,11 +83,11 @@ class MtpDrafter(Drafter):
         """
         states, inputs, following = self._context.states, rows.inputs, rows.positions + 1
         total = states.total_len.gpu.index_select(0, inputs.indices)
-        stands = rows.in_query & (following < total[:, None])
+        written = rows.in_query & (following < total[:, None])
         next_ids = read_clamped(states.all_token_ids.gpu, inputs.indices[:, None], following)
-        plan = self._forward.plan(inputs, lengths.of_pass(0), rows.positions, stands)
+        plan = self._forward.plan(inputs, lengths.of_pass(0), rows.positions, written)
         hidden = rows.hidden_states.flatten(0, 1)
-        return plan, self._pass(plan, next_ids * stands, rows.positions, hidden)
+        return plan, self._pass(plan, next_ids * written, rows.positions, hidden)
 
     def _pass(
         self,

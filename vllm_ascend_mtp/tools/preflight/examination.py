@@ -72,7 +72,7 @@ class Examination:
                 if options.expert_load is not None:
                     self._report.balance = Balance(*skews(config, options.expert_load))
                     options = replace(options, skew=self._report.balance.skew)
-                self._report.acceptance = options.tokens_a_step(config)
+                self._report.acceptance = options.tokens_per_step(config)
                 table = cost_table(chip_of(self._chip.device_name))
                 if options.calibration is not None:
                     table = calibrated(table, read_times(options.calibration))

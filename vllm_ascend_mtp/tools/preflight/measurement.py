@@ -44,7 +44,7 @@ class Measurer:
         self._options = options
         self._config = worker.vllm_config
         self._width = 1 + self._config.num_speculative_tokens
-        self._acceptance = options.tokens_a_step(self._config)
+        self._acceptance = options.tokens_per_step(self._config)
         self.max_length = self._config.model_config.max_model_len
 
     def at_skew(self, skew: float) -> Measurer:

@@ -35,7 +35,7 @@ class Options:
     recipe: str | None = None
     calibration: Path | None = None
 
-    def tokens_a_step(self, config: VllmConfig) -> float:
+    def tokens_per_step(self, config: VllmConfig) -> float:
         if self.acceptance is not None:
             return self.acceptance
         drafting = config.speculative_config

@@ -52,9 +52,9 @@ def _sampled_in_float64(
     groups, tokens = _VOCABULARY // GROUP, logits.argmax(-1)
     times = -Noise(groups + GROUP, seeds.device).uniform(seeds, positions).double().log()
     for row in temperature.nonzero()[:, 0]:
-        chances = (logits[row].double() / temperature[row]).exp().view(groups, GROUP)
-        group = (times[row, :groups] / chances.sum(-1)).argmin()
-        tokens[row] = group * GROUP + (times[row, groups:] / chances[group]).argmin()
+        probs = (logits[row].double() / temperature[row]).exp().view(groups, GROUP)
+        group = (times[row, :groups] / probs.sum(-1)).argmin()
+        tokens[row] = group * GROUP + (times[row, groups:] / probs[group]).argmin()
     return tokens
 
 
