@@ -48,7 +48,7 @@ def extended(chosen: type, config: VllmConfig) -> type:
             additions.append(ForkScheduler)
     elif not forks(config):
         refuse(
-            f"{chosen.__name__} is only for a model that forks, and not on a prefill server",
+            f"{chosen.__name__} needs a model that forks, and cannot run on a prefill server",
             "Remove --scheduler-cls",
         )
     return type(chosen.__name__, (*additions, chosen), {})

@@ -92,12 +92,12 @@ def test_keys_that_ask_for_nothing_or_can_have_no_effect_still_start(model):
         (keys(load_record_path=f"{__file__}/load.json"), "a folder that can be written to"),
         (flag("additional", eplb_config=True), "must be an object"),
         ("--enable-eplb --eplb-config.policy stair", "no EPLB policy 'stair'"),
-        ("--enable-eplb --eplb-config.draft_num_redundant_experts 8", "shares the others'"),
-        ("--enable-eplb --pipeline-parallel-size 2", "not supported in a pipeline"),
+        ("--enable-eplb --eplb-config.draft_num_redundant_experts 8", "like the other layers"),
+        ("--enable-eplb --pipeline-parallel-size 2", "not supported with pipeline parallelism"),
         ("--data-parallel-size 288", "or --enable-eplb for redundant experts"),
         (
             f"--enable-eplb --eplb-config.num_redundant_experts 8 {keys(num_redundant_experts=16)}",
-            "has 8 redundant experts, and eplb_config 16",
+            "has 8 redundant experts, but eplb_config has 16",
         ),
     ],
 )

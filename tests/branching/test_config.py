@@ -34,7 +34,7 @@ def test_only_the_decode_server_forks(role, slots):
 
 
 def test_naming_the_forking_scheduler_for_a_model_that_does_not_fork_is_refused():
-    with pytest.raises(ValueError, match=r"for a model that forks.*Remove --scheduler-cls"):
+    with pytest.raises(ValueError, match=r"needs a model that forks.*Remove --scheduler-cls"):
         extended(ForkScheduler, configure(hf_overrides={"fork_token_id": None}))
 
 

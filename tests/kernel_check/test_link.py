@@ -23,5 +23,7 @@ def test_a_link_that_changes_a_value_stops_the_stage_behind_it(monkeypatch):
         check(is_first_rank=True, is_last_rank=False, send=sent.append)
     sent[-1][-1] = 0
     check(**last, recv=lambda shape, dtype: sent.pop(0))
-    with pytest.raises(ValueError, match="1 of 256 values from rank 0 reached rank 8 changed"):
+    with pytest.raises(
+        ValueError, match="1 of 256 values were corrupted between rank 0 and rank 8"
+    ):
         check(**last, recv=lambda shape, dtype: sent.pop(0))

@@ -139,7 +139,9 @@ def plant(monkeypatch):
 
 
 def stop_for(subject):
-    return pytest.raises(ValueError, match=f"{subject} failed its start-up test, and has no plain")
+    return pytest.raises(
+        ValueError, match=f"{subject} failed its start-up test, and has no fallback"
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -199,7 +201,9 @@ def test_a_faulty_operator(check, plant, operator, model, outcome, fault):
     else:
         with stop_for(outcome) as stop:
             check(model)
-        stop.match("error code is 561002" if fault is refusal else "the result is off by")
+        stop.match(
+            "error code is 561002" if fault is refusal else "the result has a relative error of"
+        )
 
 
 @pytest.mark.parametrize("fault", [wrong_answer, refusal])

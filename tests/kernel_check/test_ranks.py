@@ -60,7 +60,10 @@ def test_both_ranks_withdraw_the_same_forms(outcomes, fault, forms):
     ("fault", "cause"),
     [
         ("refused gating", "The choice of experts failed .* on rank 1, call aclnn"),
-        ("stale rows", "The routing of tokens to experts failed .* on rank 0, the result is off"),
+        (
+            "stale rows",
+            "The routing of tokens to experts failed .* on rank 0, the result has a relative",
+        ),
     ],
 )
 def test_both_ranks_stop_with_the_same_cause(outcomes, fault, cause):
@@ -69,7 +72,7 @@ def test_both_ranks_stop_with_the_same_cause(outcomes, fault, cause):
 
 
 def test_a_rank_that_alone_refuses_to_dispatch_stops_without_the_other(outcomes):
-    assert "other ranks wait in it: on rank 1, call aclnn" in outcomes[1]["lone refusal"]
+    assert "other ranks are stuck in it: on rank 1, call aclnn" in outcomes[1]["lone refusal"]
 
 
 def test_a_server_with_several_faulty_operators_says_so_and_passes_the_judge():

@@ -37,7 +37,7 @@ def test_dispatch_gets_the_buffer_that_it_needs_and_other_groups_a_small_one(tmp
 
     # 32 tokens a rank, where HCCL's default buffer holds 26.
     assert "dispatch" in {each["kind"] for each in report["steps"][0]["collectives"]}
-    assert run.stderr.count("Graphs of 513 to 532 tokens a rank gather") == 1
+    assert run.stderr.count("Graphs of 513 to 532 tokens per rank gather") == 1
     # 512 tokens need 3,839 MB. Of vLLM's groups only TP's and EP's are used.
     held_mb = int(run.stderr.split()[-1])
     assert held_mb == 2 * (3839 + 50 + 200)

@@ -63,7 +63,7 @@ def test_without_graphs_only_prefills_are_halved(demo_model):
 @pytest.mark.parametrize(
     ("family", "flags", "cause"),
     [
-        ("glm-4", (*DP2, *EP), "a DeepSeek or a GLM-5"),
+        ("glm-4", (*DP2, *EP), "a DeepSeek or GLM-5 model"),
         ("deepseek-v3", (*PCP2, *EP), "without PCP"),
         ("deepseek-v3", (*DP2, *EP, *TP2, *DCP2), "without DCP"),
         ("deepseek-v3", DP2, "data and expert parallelism"),

@@ -131,5 +131,5 @@ def test_refusals(deepseek, sizes, more, message):
 
 def test_a_dense_model_is_refused(tmp_path):
     LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="a model without experts"):
+    with pytest.raises(ValueError, match="a dense model"):
         config_of(tmp_path, *DP2, *sharding({"lmhead": 2}))

@@ -42,7 +42,7 @@ def change_description(model, changes):
     [
         (f"{STATIC}.deq_scale", None, "lacks the tensor"),
         (f"{STATIC}.quant_bias", torch.zeros(3, dtype=torch.int32), r"has the shape \[3\]"),
-        (f"{STATIC}.weight", torch.zeros(256, 512), "holds F32, where W8A8 has I8"),
+        (f"{STATIC}.weight", torch.zeros(256, 512), "holds F32, but W8A8 must hold I8"),
         (f"{STATIC}.input_scale", torch.zeros(1), "is 0.0"),
         (f"{DYNAMIC}.weight_offset", torch.ones(128, 1), "Quantize the weights symmetrically"),
     ],

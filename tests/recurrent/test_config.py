@@ -52,13 +52,13 @@ TRANSFER = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_cons
     ("arguments", "message"),
     [
         (drafts(8), "is 8, but the recurrent operator takes 8 tokens.*Use 7 or fewer"),
-        ({"prefill_context_parallel_size": 2}, "context-parallel-size.*in their order"),
+        ({"prefill_context_parallel_size": 2}, "context-parallel-size.*in order"),
         (
             {"tensor_parallel_size": 4, "decode_context_parallel_size": 2},
-            "decode-context-parallel-size.*in their order",
+            "decode-context-parallel-size.*in order",
         ),
-        ({"pipeline_parallel_size": 2}, "states cannot be handed over"),
-        ({"kv_transfer_config": TRANSFER}, "nor the pool carries recurrent states"),
+        ({"pipeline_parallel_size": 2}, "states cannot be transferred"),
+        ({"kv_transfer_config": TRANSFER}, "nor the cache pool carries recurrent states"),
         (
             {"additional_config": {"torchair_graph_config": {"enabled": True}}},
             "torchair would copy the whole cache",
@@ -69,8 +69,8 @@ TRANSFER = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_cons
         ({"kv_cache_dtype": "int8"}, "needs a model with latent attention"),
         ({"prefix_match_unit": 128}, "only at a block's end"),
         ({"disable_hybrid_kv_cache_manager": True}, "different kinds of block"),
-        ({"text": {"linear_key_head_dim": 256}}, "256 keys a head, above the operator's 128"),
-        ({"text": {"linear_num_value_heads": 128}}, "128 value heads a rank"),
+        ({"text": {"linear_key_head_dim": 256}}, "256 dimensions per key head, .* limit of 128"),
+        ({"text": {"linear_num_value_heads": 128}}, "128 value heads per rank"),
         ({"text": {"head_dim": 512}}, "heads wider than 256"),
         ({"text": {"mtp_num_hidden_layers": 0}, **drafts()}, "has no MTP layer"),
         ({"text": {"mtp_num_hidden_layers": 3}, **drafts()}, "several MTP layers"),

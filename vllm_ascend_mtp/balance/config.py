@@ -153,9 +153,12 @@ def _check_deployment(config: VllmConfig) -> None:
     if reason := why_experts_stay(config):
         refuse(f"experts cannot be balanced. {reason}", remedy)
     if config.parallel_config.pipeline_parallel_size > 1:
-        refuse("expert balance is not supported in a pipeline", f"{remedy}, or the pipeline")
+        refuse(
+            "expert balance is not supported with pipeline parallelism",
+            f"{remedy}, or --pipeline-parallel-size",
+        )
     if (drafting := config.speculative_config) and not drafting.draft_enable_eplb:
-        refuse("the MTP layer is always balanced with the others", "Remove draft_enable_eplb")
+        refuse("the MTP layer is always balanced with the other layers", "Remove draft_enable_eplb")
 
 
 def _count_slots(config: VllmConfig, asked: int, path: str | None) -> None:
@@ -164,12 +167,12 @@ def _count_slots(config: VllmConfig, asked: int, path: str | None) -> None:
     # If no count was given, vLLM has filled in the smallest one that divides among the ranks.
     flag = eplb.num_redundant_experts if eplb.num_redundant_experts != least else 0
     if flag and asked and flag != asked:
-        refuse(f"--eplb-config has {flag} redundant experts, and {_KEY} {asked}", "Remove one")
+        refuse(f"--eplb-config has {flag} redundant experts, but {_KEY} has {asked}", "Remove one")
     in_file = max(slots_in(Path(path)) - experts, 0) if path else 0
     eplb.num_redundant_experts = count = asked or flag or in_file or least
     if eplb.draft_num_redundant_experts not in (None, count):
         refuse(
-            f"the MTP layer shares the others' dispatch, and so their {count} redundant experts",
+            f"the MTP layer must have {count} redundant experts, like the other layers",
             "Remove draft_num_redundant_experts",
         )
     if config.speculative_config is not None:

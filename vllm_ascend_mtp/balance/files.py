@@ -32,7 +32,7 @@ def read_placement(path: Path, layout: Layout) -> np.ndarray:
             raise ValueError(f"it is for {ranks} ranks, and this layout has {layout.ranks}")
         if len(layers) < layout.target_layers or len(layers) > layout.target_layers + 1:
             raise ValueError(
-                f"it has {len(layers)} layers, and the model has {layout.target_layers} with "
+                f"its layer count is {len(layers)}, and the model has {layout.target_layers} with "
                 "experts, before its MTP layer"
             )
         if "target" in content:
@@ -166,7 +166,8 @@ def _check_newer_counts(content: Any, layout: Layout) -> None:
     target = content["target"]
     if (layers := len(target[_MAP])) != layout.target_layers:
         raise ValueError(
-            f'"target" has {layers} layers, and the model has {layout.target_layers} with experts'
+            f'the layer count of "target" is {layers}, '
+            f"and the model has {layout.target_layers} with experts"
         )
     if (experts := target.get("num_logical_experts", layout.experts)) != layout.experts:
         raise ValueError(f"it is for {experts} experts, and the model has {layout.experts}")

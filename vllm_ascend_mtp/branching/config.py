@@ -49,7 +49,7 @@ def _add_overflow_slots(config: VllmConfig) -> None:
         scheduler.max_num_active_seqs += overflow
     if scheduler.max_num_seqs > scheduler.max_num_batched_tokens:
         refuse(
-            f"a child overflow of {overflow} makes {scheduler.max_num_seqs} sequence slots, and a "
-            f"step takes only {scheduler.max_num_batched_tokens} tokens",
+            f"a child overflow of {overflow} raises max_num_seqs to {scheduler.max_num_seqs}, "
+            f"which exceeds max_num_batched_tokens ({scheduler.max_num_batched_tokens})",
             "Lower the overflow, or raise --max-num-batched-tokens",
         )

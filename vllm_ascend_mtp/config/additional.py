@@ -79,7 +79,7 @@ def _sequence_parallelism(config: VllmConfig, kept: dict[str, Any]) -> None:
         for name in asked:
             _ignore(
                 name,
-                "It needs EP and a DeepSeek or a GLM-5",
+                "It needs EP and a DeepSeek or GLM-5 model",
                 "Every TP rank routes all the tokens, and has a slice of the shared expert",
             )
 
@@ -118,7 +118,7 @@ def _chunks(config: VllmConfig, kept: dict[str, Any]) -> None:
     if not is_on(given := _object(key, kept.pop(key, None))):
         return
     if config.parallel_config.pipeline_parallel_size == 1:
-        _ignore(key, "It needs a pipeline")
+        _ignore(key, "It needs pipeline parallelism")
         return
     for name, value in sift(Place.CHUNKS, given).items():
         if name != "min_chunk":

@@ -35,14 +35,14 @@ def check_torch_npu() -> None:
 
     if torch.version.cuda is not None:
         remedy = cpu_installation(*CPU_BUILDS)
-        raise RuntimeError(f"torch-npu aborts beside a CUDA build of torch. {remedy}")
+        raise RuntimeError(f"torch-npu aborts with a CUDA build of torch. {remedy}")
     _require("torch-npu", TORCH_NPU_VERSION)
     # vLLM asks for its platform before it imports these, and their own errors hide the cause.
     errors = {name: error for name in ("torchvision", "torchaudio") if (error := load_error(name))}
     if errors:
         listed = "; ".join(f"{name}: {error}" for name, error in errors.items())
         raise RuntimeError(
-            "vLLM's libraries do not load beside the CPU build of torch, as happens when they "
+            "vLLM's libraries do not load with the CPU build of torch, as happens when they "
             f"were built for CUDA ({listed}). {cpu_installation(*errors)}"
         )
 

@@ -23,7 +23,11 @@ INDEXER_LIMITS = {
     ),
 }
 MAX_RECURRENT_TOKENS = 8
-DELTA_RULE_LIMITS = {"value heads a rank": 64, "values a head": 128, "keys a head": 128}
+DELTA_RULE_LIMITS = {
+    "value heads per rank": 64,
+    "dimensions per value head": 128,
+    "dimensions per key head": 128,
+}
 CHUNKED_WORKSPACE_BYTES, CHUNKED_WORKSPACE_BYTES_PER_HEAD = 36 << 20, 9 << 20
 COPIED_STATE_BYTES = 128 << 20
 """The most bytes of recurrent state that are copied between slots at a time."""

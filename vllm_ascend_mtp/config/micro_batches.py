@@ -43,19 +43,20 @@ def configure_micro_batches(config: VllmConfig) -> None:
     known = text.model_type in _MODEL_TYPES and model.use_mla
     plain = getattr(text, "moe_layer_freq", 1) == 1 and not hasattr(text, "llama_4_scaling")
     for unfit, need in (
-        (not (known and plain), "a DeepSeek or a GLM-5"),
+        (not (known and plain), "a DeepSeek or GLM-5 model"),
         (parallel.prefill_context_parallel_size > 1, "a server without PCP"),
         (
             parallel.decode_context_parallel_size > 1,
-            "a server without DCP, whose collectives could deadlock with the experts'",
+            "a server without DCP, since DCP and EP collectives could deadlock each other",
         ),
         (
             parallel.data_parallel_size == 1 or not parallel.enable_expert_parallel,
-            "data and expert parallelism, whose exchange it hides",
+            "data and expert parallelism, since it overlaps their communication with compute",
         ),
         (
             settings.micro_batch_tokens and not has_acl_graphs,
-            "ACL graphs, which can hold two streams, or else no --dbo-decode-token-threshold",
+            "ACL graphs if --dbo-decode-token-threshold is set, since only they can run "
+            "a decode step on two streams",
         ),
         (parallel.dbo_schedule == "all-reduce-overlap", "the default --dbo-schedule"),
     ):

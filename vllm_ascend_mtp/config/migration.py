@@ -157,7 +157,7 @@ def _hand_over_and_pool(
     others = [each for each in listed if each.get("kv_connector") != POOL]
     if len(others) > 1 or not listed:
         refuse(
-            f"MultiConnector takes one connector beside a pool, and has {len(others)}",
+            f"MultiConnector takes one connector besides the cache pool, but has {len(others)}",
             "Use one MooncakeConnectorV1",
         )
     shared = {"engine_id": outer.engine_id, "kv_load_failure_policy": outer.kv_load_failure_policy}

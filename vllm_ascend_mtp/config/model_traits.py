@@ -46,7 +46,7 @@ def why_experts_stay(config: VllmConfig) -> str | None:
     """The reason why the experts cannot be balanced, or None if they can."""
     model = config.model_config
     if not (model.is_moe and hasattr(model.hf_text_config, "first_k_dense_replace")):
-        return "It needs a DeepSeek or a GLM with experts"
+        return "It needs a DeepSeek or GLM model with experts"
     if not config.parallel_config.enable_expert_parallel or ranks_of_a_stage(config) == 1:
         return "It needs expert parallelism on two or more ranks"
     return None

@@ -78,12 +78,12 @@ def _check_partition(model: ModelConfig, stages: int) -> None:
         with suppress_logging():
             spans = [get_pp_indices(layers, stage, stages) for stage in range(stages)]
     except ValueError as error:
-        refuse(f"VLLM_PP_LAYER_PARTITION does not fit ({error})", remedy)
+        refuse(f"VLLM_PP_LAYER_PARTITION does not fit the model ({error})", remedy)
     if any(first == end for first, end in spans):
         refuse("a stage of the pipeline would have no layer", remedy)
     dense = getattr(model.hf_text_config, "first_k_dense_replace", 0)
     if model.architecture.startswith("Glm4Moe") and spans[0][1] <= dense:
         refuse(
             "vLLM's GLM-4 needs a layer with experts in every stage",
-            f"Give the first stage more than {dense} layers in VLLM_PP_LAYER_PARTITION",
+            f"Give the first stage at least {dense + 1} layers in VLLM_PP_LAYER_PARTITION",
         )

@@ -87,24 +87,26 @@ def _check_model(config: VllmConfig) -> None:
     sizes = StateShapes.of(config).matrices
     for (what, most), size in zip(DELTA_RULE_LIMITS.items(), sizes, strict=True):
         if size > most:
-            refuse_model(f"recurrent layers with {size} {what}, above the operator's {most}")
+            refuse_model(
+                f"recurrent layers with {size} {what}, above the operator's limit of {most}"
+            )
 
 
 def _check_features(config: VllmConfig) -> None:
     parallel, cache, settings = config.parallel_config, config.cache_config, Settings.of(config)
-    in_order = "a state needs all of a request's tokens in their order"
+    in_order = "a recurrent state must see all of a request's tokens in order"
     for in_use, flag, cause in (
         (parallel.prefill_context_parallel_size > 1, "--prefill-context-parallel-size", in_order),
         (parallel.decode_context_parallel_size > 1, "--decode-context-parallel-size", in_order),
         (
             config.kv_transfer_config,
             "--kv-transfer-config",
-            "neither the transfer nor the pool carries recurrent states",
+            "neither KV transfer nor the cache pool carries recurrent states",
         ),
         (
             parallel.pipeline_parallel_size > 1,
             "--pipeline-parallel-size",
-            "pipelines serve only as prefill servers, and states cannot be handed over",
+            "only a prefill server can use it, and recurrent states cannot be transferred",
         ),
         (
             settings.torchair_graph_config.enabled,
@@ -126,7 +128,7 @@ def _check_features(config: VllmConfig) -> None:
         (
             config.scheduler_config.disable_hybrid_kv_cache_manager,
             "--disable-hybrid-kv-cache-manager",
-            "states and attention's keys need different kinds of block",
+            "recurrent states and the KV cache need different kinds of block",
         ),
     ):
         if in_use:
@@ -134,13 +136,13 @@ def _check_features(config: VllmConfig) -> None:
     description = getattr(config.quant_config, "description", None)
     if config.speculative_config and description and description.is_rotated:
         refuse(
-            "the checkpoint's states are rotated, and Qwen's MTP layer cannot undo the rotation",
+            "the checkpoint's hidden states are rotated, and Qwen's MTP layer cannot undo that",
             "Quantize it without a rotation, or remove --speculative-config",
         )
     if config.num_speculative_tokens >= MAX_RECURRENT_TOKENS:
         refuse(
             f"num_speculative_tokens is {config.num_speculative_tokens}, but the recurrent "
-            f"operator takes {MAX_RECURRENT_TOKENS} tokens a request",
+            f"operator takes at most {MAX_RECURRENT_TOKENS} tokens per request",
             f"Use {MAX_RECURRENT_TOKENS - 1} or fewer",
         )
 

@@ -119,7 +119,7 @@ def _check_features(config: VllmConfig) -> None:
         ),
         (
             parallel.all2all_backend != "allgather_reducescatter",
-            "choosing how experts exchange tokens",
+            "choosing an all-to-all backend",
             "--all2all-backend",
         ),
     ):
@@ -148,7 +148,7 @@ def _check_model(model: ModelConfig) -> None:
         (model.runner_type != "generate", "a pooling task"),
         (
             model.is_multimodal_model and model.architecture != "InternVLChatModel",
-            "inputs other than text in an architecture other than InternVL",
+            "multimodal inputs in an architecture other than InternVL",
         ),
         (model.is_encoder_decoder, "an encoder"),
         (
@@ -202,7 +202,7 @@ def _check_speculation(config: VllmConfig) -> None:
     if spec.num_speculative_tokens > MAX_DRAFT_TOKENS:
         refuse(
             f"num_speculative_tokens is {spec.num_speculative_tokens}, but the attention operator "
-            f"takes {1 + MAX_DRAFT_TOKENS} query tokens a request",
+            f"takes at most {1 + MAX_DRAFT_TOKENS} query tokens per request",
             f"Use {MAX_DRAFT_TOKENS} or fewer",
         )
     if method == "mtp":
@@ -234,7 +234,7 @@ def _check_mtp_layer(draft: ModelConfig) -> None:
     if draft.architecture not in MTP_ARCHITECTURES:
         refuse(
             f"the MTP layer is a {draft.architecture}, which is not supported",
-            "Serve a DeepSeek, a GLM, a Qwen3-Next or a Qwen3.5, or remove --speculative-config",
+            "Serve a DeepSeek, GLM, Qwen3-Next or Qwen3.5 model, or remove --speculative-config",
         )
 
 

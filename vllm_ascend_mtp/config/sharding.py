@@ -40,7 +40,7 @@ class ShardSizes:
             return
         spec = config.speculative_config
         for in_use, obstacle in (
-            (not model.is_moe, "a model without experts, whose DP ranks do not step together"),
+            (not model.is_moe, "a dense model, since its DP ranks do not run in lockstep"),
             (model.is_multimodal_model, "a model that takes images"),
             (getattr(model.hf_text_config, "tie_word_embeddings", False), "a tied embedding"),
             (config.parallel_config.prefill_context_parallel_size > 1, "PCP"),

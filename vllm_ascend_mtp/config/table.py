@@ -20,7 +20,7 @@ _TILING = Kind(Annotated[int, Field(ge=0, le=2)], "Use 0, 1 or 2")
 
 
 def _as(key: str, kind: Kind | None = None) -> Rule:
-    return honoured(f"As {key}", becomes=key, kind=kind)
+    return honoured(f"Same as {key}", becomes=key, kind=kind)
 
 
 def _lacking(feature: str) -> Rule:
@@ -44,7 +44,9 @@ _IN_ORDER = ignored(
     "vLLM's scheduler admits requests in the order of --scheduling-policy",
     "A short request may wait behind a long one",
 )
-_NO_COMPILER = ignored("ACL graphs replay CANN's own kernels, and compile none", _UNMEASURED)
+_NO_COMPILER = ignored(
+    "ACL graphs replay CANN's own kernels, so no kernel is compiled", _UNMEASURED
+)
 _NO_SWITCH = built_in("The keys of eplb_config take effect without it")
 _ONE_POLICY = ignored("vLLM's own policy places the experts", _UNMEASURED)
 _ONE_STREAM = ignored(
@@ -54,13 +56,13 @@ _ONE_STREAM = ignored(
 _OTHER_MODELS = ignored("It is for models or chips that the plugin does not serve")
 _OWN_KERNEL = ignored("It chooses among vllm-ascend's own kernels", _UNMEASURED)
 _UNTIMED = ignored(
-    "vLLM sizes a pipeline's chunks by the waiting tokens, and times none",
+    "vLLM sizes pipeline chunks by the number of waiting tokens, and does not profile them",
     "A long prompt's later chunks take longer than its first, and a stage may wait for them",
 )
 
 TABLE: dict[Place, dict[str, Rule]] = {
     Place.ADDITIONAL: {
-        **_each(honoured("Its keys count as if they stood at the top level"), *GROUPS),
+        **_each(honoured("Its keys are read as top-level keys"), *GROUPS),
         "enable_balance_scheduling": honoured(
             f"Gathers the DP ranks' prefills into the same steps, as --prefill-schedule-interval "
             f"{PREFILL_INTERVAL} does, unless you give that flag. It needs DP, and a server that "
@@ -72,7 +74,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
         ),
         "recompute_scheduler_enable": honoured(
             "A decode server hands a preempted request back to its router, to be prefilled again. "
-            "Any other server computes prompts itself, and needs nothing",
+            "It has no effect on other servers, which recompute the prompt themselves",
             kind=_SWITCH,
         ),
         "enable_dsa_cp": honoured(
@@ -81,20 +83,20 @@ TABLE: dict[Place, dict[str, Rule]] = {
             kind=_SWITCH,
         ),
         "enable_flashcomm1": honoured(
-            "Makes MoE sequence-parallel under TP alone. With DP it always is. "
-            "It needs TP, EP and a DeepSeek or a GLM-5, and the log says if it is ignored",
+            "Makes MoE layers sequence-parallel under TP without DP. With DP they always are. "
+            "It needs TP, EP and a DeepSeek or GLM-5 model, and the log says if it is ignored",
             kind=_SWITCH,
         ),
         "enable_mc2_hierarchy_comm": honoured(
-            "If it is true, as mc2_comm_alg of hierarchy", kind=_SWITCH
+            "True is the same as setting mc2_comm_alg to hierarchy", kind=_SWITCH
         ),
         "enable_mlapo": honoured(
             "Fuses MLA's prolog where the shapes allow. On by default", kind=_SWITCH
         ),
         "enable_multistream_moe": _as("multistream_overlap_shared_expert", _SWITCH),
         "enable_shared_expert_dp": honoured(
-            "Keeps the shared expert whole on each rank, by way of enable_flashcomm1. "
-            "Without TP it always is",
+            "Keeps the shared expert whole on each rank, by turning on enable_flashcomm1. "
+            "Without TP it is always whole",
             kind=_SWITCH,
         ),
         "enable_sparse_li_c8": honoured(
@@ -103,13 +105,15 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "enable_sparse_sfa_c8": honoured(
             "Keeps a sparse model's latent cache in int8", kind=_SWITCH
         ),
-        "enable_weight_nz_layout": honoured("As weight_nz_mode of 1 or 0", kind=_SWITCH),
+        "enable_weight_nz_layout": honoured(
+            "Sets weight_nz_mode to 1 if true, and to 0 if false", kind=_SWITCH
+        ),
         "eplb_config": honoured(
             "Counts the experts' load, and copies, places or moves them. "
             "Without expert parallelism it is ignored, and the log says so"
         ),
         **{
-            name: honoured("As the same key in eplb_config", becomes=f"eplb_config.{name}")
+            name: honoured("Same as this key in eplb_config", becomes=f"eplb_config.{name}")
             for name in (
                 "algorithm_execution_interval",
                 "dynamic_eplb",
@@ -123,10 +127,10 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "Shards lm_head, the embedding, o_proj or the dense MLP across DP ranks. "
             "With TP above 1 or without DP it is ignored, and the log says so"
         ),
-        **_each(honoured("As the same key in finegrained_tp_config"), *sharding.ONCE_AT_TOP_LEVEL),
+        **_each(honoured("Same as this key in finegrained_tp_config"), *sharding.ONCE_AT_TOP_LEVEL),
         "mc2_comm_alg": honoured(
             "Chooses how A2 dispatches tokens: fullmesh, or hierarchy on 16, 32 or 64 ranks. "
-            "A3 takes fullmesh alone"
+            "A3 supports only fullmesh"
         ),
         "multistream_overlap_shared_expert": honoured(
             "Runs the shared expert on a second stream in ACL graphs. On by default", kind=_SWITCH
@@ -134,15 +138,21 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "profiling_chunk_config": honoured("Varies the size of a pipeline's chunks"),
         "torchair_graph_config": honoured("Compiles the graphs with torchair"),
         "weight_nz_mode": honoured(
-            "Tiles no weights (0), int8 ones (1, the default) or float experts too (2)",
+            "Uses the NZ layout for no weights (0), int8 weights (1, the default) "
+            "or float experts too (2)",
             kind=_TILING,
         ),
         "enable_npugraph_ex": built_in("The layers call fused operators, with no compiler pass"),
         "enable_prefill_mc2": built_in(
-            "Outside a pipeline, a step is dispatched if it fits the operator and HCCL_BUFFSIZE"
+            "Without pipeline parallelism, any step uses MC2 dispatch if it fits the operator's "
+            "limits and HCCL_BUFFSIZE"
         ),
-        "fuse_muls_add": built_in("The router's weights carry the scale, so nothing is multiplied"),
-        "fuse_norm_quant": built_in("In MLA models a norm gives int8 to the layer that takes it"),
+        "fuse_muls_add": built_in(
+            "The scale is folded into the routing weights, so there is no multiplication to fuse"
+        ),
+        "fuse_norm_quant": built_in(
+            "In MLA models, a norm before an int8 layer also quantizes its output"
+        ),
         "mlapo_keep_prefill_weights": built_in("A decode server can always prefill"),
         "refresh": built_in("Each engine reads its own settings"),
         "ascend_log_path": ignored("The plugin writes to vLLM's log"),
@@ -154,7 +164,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
             _UNMEASURED,
         ),
         "decoder_append_prefill_enable": ignored(
-            "A decode server has no policy for the prompts that it takes itself",
+            "The plugin has no policy for choosing which prompts a decode server prefills itself",
             "Each turn of a conversation goes through a prefill server",
         ),
         "dyntra_lb_config": ignored(
@@ -172,7 +182,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "sfa_dcp_force_tmajor_restore",
         ),
         "fuse_qknorm_rope": ignored(
-            "torch-npu has no operator for both, so GQA's norms and rope run apart", _UNMEASURED
+            "torch-npu has no fused operator, so GQA's norms and RoPE run separately", _UNMEASURED
         ),
         "fusion_ops_gmmswigluquant": ignored(
             "SwiGLU and quantization are one operator, after the experts' matmul",
@@ -220,9 +230,11 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "msmonitor_use_daemon",
             "torch_npu_profiler_with_stack",
         ),
-        "npu_op_timeout_seconds": _lacking("time limit of its own for an operator"),
+        "npu_op_timeout_seconds": _lacking("per-operator timeout"),
         "quantized_all_reduce_config": _lacking("quantized all-reduce"),
-        "rejection_sampler_config": _lacking("verification that changes the distribution"),
+        "rejection_sampler_config": _lacking(
+            "draft verification that changes the output distribution"
+        ),
         "rl_config": _lacking("sleep mode or weight transfer"),
         "xlite_graph_config": refused("Remove it: the plugin's own graphs are on by default"),
     },
@@ -238,29 +250,34 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "enable_multistream_moe",
             "enable_multistream_shared_expert",
         ),
-        "mode": refused("For ACL graphs, remove torchair_graph_config. For GE's, remove mode"),
+        "mode": refused("For ACL graphs, remove torchair_graph_config. For GE graphs, remove mode"),
     },
     Place.BALANCE: {
         "mode": honoured(
             "Keeps the experts where they were loaded (static) or moves them (dynamic)"
         ),
-        "dynamic_eplb": honoured("If it is true, as the dynamic mode"),
-        "num_redundant_experts": honoured("As the same key in --eplb-config"),
-        "expert_placement_path": honoured("The placement to start from, in either form of file"),
-        "expert_map_path": honoured("As expert_placement_path"),
+        "dynamic_eplb": honoured("True is the same as setting mode to dynamic"),
+        "num_redundant_experts": honoured("Same as this key in --eplb-config"),
+        "expert_placement_path": honoured("The placement to start from, in either file format"),
+        "expert_map_path": honoured("Same as expert_placement_path"),
         "expert_map_record_path": honoured(
-            "Moves experts, and saves the placement here after each rebalancing, in the older form"
+            "Moves experts, and saves the placement here after each rebalancing, "
+            "in vllm-ascend's older file format"
         ),
         "load_record_path": honoured("Saves the load here. vllm-ascend has no such key"),
         "load_collection_phase": honoured("Counts all steps, or only prefill or decode steps"),
-        "eplb_heat_collection_stage": honoured("As load_collection_phase"),
-        "expert_heat_collection_interval": honoured("The steps whose load decides a placement"),
-        "algorithm_execution_interval": honoured("The further steps between two rebalancings"),
+        "eplb_heat_collection_stage": honoured("Same as load_collection_phase"),
+        "expert_heat_collection_interval": honoured(
+            "The number of steps over which the load is measured"
+        ),
+        "algorithm_execution_interval": honoured(
+            "The number of additional steps between two rebalancings"
+        ),
         **_each(_ONE_POLICY, "eplb_policy_type", "stair_config"),
     },
     Place.CHUNKS: {
         "enabled": built_in("vLLM cuts a pipeline's prefills so that they fill every stage"),
-        "min_chunk": honoured("As --pp-microbatch-min-tokens", kind=_COUNT),
+        "min_chunk": honoured("Same as --pp-microbatch-min-tokens", kind=_COUNT),
         **_each(_UNTIMED, "max_fit_chunk", "need_timing", "smooth_factor"),
     },
     Place.SPECULATIVE: {
@@ -283,9 +300,11 @@ TABLE: dict[Place, dict[str, Rule]] = {
     Place.POOL: {
         "backend": honoured("Only mooncake. With another, the server starts without a pool"),
         "cache_prefix": honoured("Servers share blocks only if this is the same"),
-        "consumer_is_to_load": honoured("A kv_consumer also takes blocks from it", kind=_SWITCH),
+        "consumer_is_to_load": honoured(
+            "A kv_consumer also loads blocks from the pool", kind=_SWITCH
+        ),
         "consumer_is_to_put": honoured("A kv_consumer saves the blocks it decodes", kind=_SWITCH),
-        "load_async": built_in("Blocks always load beside other requests' steps"),
+        "load_async": built_in("Blocks always load asynchronously, while other requests run"),
         **_each(
             built_in("Each engine names its own socket"), "lookup_rpc_port", "mooncake_rpc_port"
         ),
@@ -331,7 +350,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "No compiler pass runs, and the layers call fused operators themselves"
         ),
         "--no-async-scheduling": ignored(
-            "Only in a pipeline, whose stages need the scheduler to run ahead"
+            "It is ignored only with pipeline parallelism, which needs async scheduling"
         ),
         "--eplb-config.communicator": ignored("Experts always move over HCCL"),
         "--eplb-config.enable_migration_batching": ignored(

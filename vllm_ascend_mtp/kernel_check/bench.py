@@ -64,11 +64,13 @@ class Bench:
     def expect(self, got: Tensor, wanted: Tensor, *rounded_to_int8: Tensor) -> None:
         """Compare row by row. Each activation in `rounded_to_int8` widens the tolerance."""
         if got.shape != wanted.shape:
-            raise RuntimeError(f"the result is {list(got.shape)}, not {list(wanted.shape)}")
+            raise RuntimeError(
+                f"the result has the shape {list(got.shape)}, not {list(wanted.shape)}"
+            )
         tolerance = _FLOAT_TOLERANCE + sum(map(_int8_error, rounded_to_int8))
         errors = (got.cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-20)
         if not (worst := errors.max().item()) <= tolerance:  # NaN fails too.
-            raise RuntimeError(f"the result is off by {worst:.3g} times its size")
+            raise RuntimeError(f"the result has a relative error of {worst:.3g}")
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.dtype).float()

@@ -22,7 +22,7 @@ def check_link(config: VllmConfig, device: torch.device) -> None:
             if wrong := int((received.cpu() != wanted).sum()):
                 refuse(
                     f"the link between stages failed its start-up test: {wrong} of {len(wanted)} "
-                    f"values from rank {stages.prev_rank} reached rank {stages.rank} changed",
+                    f"values were corrupted between rank {stages.prev_rank} and rank {stages.rank}",
                     "Run `vllm-ascend-mtp doctor`, and check the links with `hccn_tool`",
                 )
         if not stages.is_last_rank:

@@ -131,7 +131,9 @@ def _await_the_others(fault: Fault | None) -> None:
         arrival.wait(PATIENCE)
     except RuntimeError:
         subject, _, how = fault
-        refuse(f"{subject} failed its start-up test, and other ranks wait in it: {how}", _REMEDY)
+        refuse(
+            f"{subject} failed its start-up test, and other ranks are stuck in it: {how}", _REMEDY
+        )
 
 
 def _all_pass(mine: Fault | None) -> bool:
@@ -140,7 +142,7 @@ def _all_pass(mine: Fault | None) -> bool:
     torch.distributed.all_gather_object(faults, mine, world.cpu_group)
     for subject, form, how in filter(None, faults):
         if form is None:
-            refuse(f"{subject} failed its start-up test, and has no plain form: {how}", _REMEDY)
+            refuse(f"{subject} failed its start-up test, and has no fallback: {how}", _REMEDY)
         if form not in withdrawn:
             withdrawn[form] = how
             switch = _EXACT if form is Form.MASKED_ATTENTION else f"the plain form of {form}"

@@ -62,7 +62,8 @@ class Dispatch:
         dispatch = cls(chip, ranks, *sizes, tokens, Settings.of(config).mc2_comm_alg)
         if dispatch.chosen_algorithm == "hierarchy" != dispatch.algorithm:
             refuse(
-                "dispatch by hierarchy needs an A2, 16, 32 or 64 ranks and at most 512 experts",
+                "hierarchical dispatch needs an A2 with 16, 32 or 64 ranks, "
+                "and at most 512 experts",
                 "Remove mc2_comm_alg and enable_mc2_hierarchy_comm",
             )
         return dispatch
@@ -103,7 +104,7 @@ class Dispatch:
             return 0, f"this chip does not dispatch to {choice}"
         if self.hidden not in widths:
             return 0, f"this chip does not dispatch a hidden size of {self.hidden}"
-        return tokens, f"this chip dispatches at most {tokens}"
+        return tokens, f"this chip dispatches at most {tokens} tokens per rank"
 
     def limit(self) -> tuple[int, str]:
         """The most tokens per rank that fit the configured HCCL buffer, and the reason."""
@@ -112,7 +113,7 @@ class Dispatch:
         fitting = sum(self.buffer_mb(tokens) <= given for tokens in range(1, most + 1))
         if fitting < most:
             needed = self.buffer_mb(min(self.graph_tokens, most))
-            reason = f"HCCL_BUFFSIZE is {given}, and the largest graph needs {needed}"
+            reason = f"HCCL_BUFFSIZE is {given}, and the largest graph needs {needed} MB"
         return fitting, reason
 
     def most_gathered(self) -> float:

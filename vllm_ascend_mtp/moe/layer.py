@@ -133,7 +133,7 @@ class AscendMoERunner(MoERunner):
         self._most_dispatched, reason = dispatch.limit()
         if self._most_dispatched < dispatch.graph_tokens:
             logger.warning_once(
-                "Graphs of %d to %d tokens a rank gather all ranks' tokens, which is slower than "
+                "Graphs of %d to %d tokens per rank gather all ranks' tokens, which is slower than "
                 "dispatching them to their experts: %s.",
                 self._most_dispatched + 1,
                 dispatch.graph_tokens,

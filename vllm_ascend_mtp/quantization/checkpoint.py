@@ -49,7 +49,8 @@ class Checkpoint:
         header = self._opened[self.file_of[name]].get_slice(name)
         if (dtype := header.get_dtype()) not in dtypes:
             refuse(
-                f"the tensor {name} holds {dtype}, where {type_} has {' or '.join(dtypes)}", DAMAGED
+                f"the tensor {name} holds {dtype}, but {type_} must hold {' or '.join(dtypes)}",
+                DAMAGED,
             )
         found = header.get_shape()
         if [size for size in found if size != 1] != [size for size in shape if size != 1]:

@@ -38,7 +38,7 @@ class Stored:
     def check(self) -> None:
         need, width = self.need, self.need.shape[:1]
         if self.type is Type.FLOAT:
-            label = "a tensor that is described as FLOAT, or not at all,"
+            label = "a tensor that is described as FLOAT, or not described,"
             self.checkpoint.require(need.name, need.shape, FLOATS, label)
         else:
             rows = width[0] // 2 if self.type is Type.W4A8_DYNAMIC else width[0]

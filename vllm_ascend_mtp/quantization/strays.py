@@ -30,7 +30,8 @@ def refuse_strays(
         if name not in loaded and not _is_idle(checkpoint, name, loaded):
             refuse(
                 f"the checkpoint's tensor {name} has no place in this model",
-                "Quantize without online rotations, or smoothing that adds a bias or an operation",
+                "Quantize without online rotations, and without smoothing that adds a bias or an "
+                "operation",
             )
 
 

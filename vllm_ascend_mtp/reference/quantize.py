@@ -65,7 +65,7 @@ def quantize(
     config, original = json.loads((source / "config.json").read_bytes()), unstacked(_read(source))
     hybrid = any(name.startswith(PREFIX) for name in original)
     if hybrid and (rotate or mindie_format or cache_scales):
-        raise ValueError("rotate, mindie_format and cache_scales need a DeepSeek or a GLM.")
+        raise ValueError("rotate, mindie_format and cache_scales need a DeepSeek or GLM model.")
     drafter = PREFIX if hybrid else f"model.layers.{config['num_hidden_layers']}."
     chosen = {
         layer: _type_of(layer, kind, types or {})

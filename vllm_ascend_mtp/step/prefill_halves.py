@@ -52,7 +52,8 @@ class Halving:
             logger.warning_once(
                 "No prefill runs as micro-batches: --max-num-batched-tokens is below "
                 "--dbo-prefill-token-threshold, or too small for two halves that each send their "
-                'tokens by all-to-all. "prefill_exchange" in --additional-config chooses that.'
+                "tokens by all-to-all. To use all-to-all for smaller prefills, set "
+                '"prefill_exchange": "all_to_all" in --additional-config.'
             )
 
     def suits(self, packed: Packed) -> bool:

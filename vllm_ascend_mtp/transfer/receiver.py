@@ -99,7 +99,9 @@ class Receiver(TransferRank):
                 self._remote_agents.pop(engine, None)
                 await self._look_up(address)
             if engine not in self._remote_agents:
-                raise ValueError(f"there is no engine {engine}, which may have restarted")
+                raise ValueError(
+                    f"there is no engine {engine} (the prefill server may have restarted)"
+                )
             if pulls:
                 self.receive_kv(engine, pulls)
         except Exception as error:  # The client gave the address, so any error is possible.

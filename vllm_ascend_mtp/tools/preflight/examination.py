@@ -131,7 +131,7 @@ class Examination:
             self._add(
                 Problem(
                     "memory",
-                    f"one request of {longest:,} tokens needs {size(needed)} a rank, and the "
+                    f"one request of {longest:,} tokens needs {size(needed)} per rank, and the "
                     f"budget is {size(memory.budget_bytes)}. Use more ranks, W8A8, or a smaller "
                     "--max-model-len, --max-num-batched-tokens or HCCL_BUFFSIZE.",
                     "start-up",

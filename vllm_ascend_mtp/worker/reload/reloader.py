@@ -35,7 +35,7 @@ def check_reloadable(config: VllmConfig) -> None:
         (
             config.kv_transfer_config is not None,
             "--kv-transfer-config",
-            "other servers could not tell the new weights' KV cache from the old weights'",
+            "other servers could mix KV caches from the old and the new weights",
         ),
         (
             Settings.of(config).torchair_graph_config.enabled,

@@ -50,12 +50,12 @@ class Writes(TorchDispatchMode):
         if op not in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default):
             if storage_of(args[0]) not in self.by_storage:
                 return args[0]  # A new layer's first values, which will be overwritten.
-            raise NotImplementedError(f"this model's loader changes a weight by {op}")
+            raise NotImplementedError(f"this model's loader modifies a weight in place with {op}")
         target, source = args[0], args[1] if len(args) > 1 else 0
         if isinstance(source, Tensor):
             source.expand(target.shape)  # Raises, as the copy would.
             if source.is_meta and storage_of(source) != storage_of(target):
-                raise NotImplementedError("this model's loader makes one weight from another")
+                raise NotImplementedError("this model's loader derives one weight from another")
         self.by_storage[storage_of(target)].append(Write(target, source))
         return target
 
