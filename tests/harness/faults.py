@@ -13,22 +13,23 @@ from vllm_ascend_mtp.moe import experts, gather, shared_expert
 from vllm_ascend_mtp.simulator.operators import workspace
 from vllm_ascend_mtp.step import buffers
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
+from vllm_ascend_mtp.step.forward import Forward
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 def draft_positions_stand_still():
-    draft = MtpDrafter.draft
+    draft, plan = MtpDrafter.draft, Forward.plan
 
     def faulty(drafter, *args):
-        plan, passes = drafter._forward.plan, itertools.count()
+        passes = itertools.count()
 
-        def rewound(inputs, lengths, positions, written):
+        def rewound(forward, inputs, lengths, positions, written):
             if ahead := next(passes):
                 positions -= ahead  # In place, so that the pass gets them too.
-            return plan(inputs, lengths, positions, written)
+            return plan(forward, inputs, lengths, positions, written)
 
-        with mock.patch.object(drafter._forward, "plan", rewound):
+        with mock.patch.object(Forward, "plan", rewound):
             draft(drafter, *args)
 
     MtpDrafter.draft = faulty
