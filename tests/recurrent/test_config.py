@@ -51,7 +51,7 @@ TRANSFER = KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role="kv_cons
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (drafts(8), "is 8, but the recurrent operator takes 8 tokens.*Use 7 or fewer"),
+        (drafts(8), "is 8, but the recurrent operator takes at most 8 tokens.*Use 7 or fewer"),
         ({"prefill_context_parallel_size": 2}, "context-parallel-size.*in order"),
         (
             {"tensor_parallel_size": 4, "decode_context_parallel_size": 2},
