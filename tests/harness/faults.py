@@ -1,6 +1,7 @@
 """Faults to plant in a worker, to show that the tests would catch them."""
 
 import itertools
+from unittest import mock
 
 import torch
 from vllm.model_executor.models import deepseek_mtp
@@ -12,12 +13,26 @@ from vllm_ascend_mtp.moe import experts, gather, shared_expert
 from vllm_ascend_mtp.simulator.operators import workspace
 from vllm_ascend_mtp.step import buffers
 from vllm_ascend_mtp.step.drafters.mtp import MtpDrafter
+from vllm_ascend_mtp.step.forward import Forward
 from vllm_ascend_mtp.worker import warmup
 from vllm_ascend_mtp.worker.runner import AscendRunner
 
 
 def draft_positions_stand_still():
-    MtpDrafter._positions = lambda drafter, accepted, step: accepted
+    draft, plan = MtpDrafter.draft, Forward.plan
+
+    def faulty(drafter, *args):
+        passes = itertools.count()
+
+        def rewound(forward, inputs, lengths, positions, written):
+            if ahead := next(passes):
+                positions -= ahead  # In place, so that the pass gets them too.
+            return plan(forward, inputs, lengths, positions, written)
+
+        with mock.patch.object(Forward, "plan", rewound):
+            draft(drafter, *args)
+
+    MtpDrafter.draft = faulty
 
 
 def cache_slots_swap_with_their_neighbours():
