@@ -17,6 +17,12 @@ from vllm_ascend_mtp.config.table import TABLE
 DECODE_SERVERS = Settings(graph_prefill_tokens=0)
 FLAGS = {
     "--attention-backend": "--attention-backend FLASHINFER",
+    "--moe-backend": "--moe-backend triton",
+    "--linear-backend": "--kernel-config.linear_backend cutlass",
+    "--sparse-indexer-topk-backend": "--sparse-indexer-topk-backend persistent",
+    "--gdn-prefill-backend": "--gdn-prefill-backend triton",
+    "--monokernel": "--monokernel",
+    "--dcp-comm-backend": "--dcp-comm-backend ag_rs",
     "--attention-config.use_prefill_query_quantization": flag(
         "attention", use_prefill_query_quantization=True
     ),
@@ -100,6 +106,9 @@ def test_an_ignored_setting_gets_one_line_and_is_gone(model, said):
     assert not os.environ.keys() & outcomes("ignored")[Place.ENVIRONMENT]
     assert config.attention_config.backend is None
     assert not config.attention_config.use_prefill_query_quantization
+    kernels = config.kernel_config
+    assert (kernels.moe_backend, kernels.linear_backend) == ("auto", "auto")
+    assert config.speculative_config.moe_backend is None
     transfer = config.kv_transfer_config
     assert (transfer.kv_connector, transfer.kv_port) == ("MooncakeConnectorV1", 30200)
     assert transfer.kv_load_failure_policy == "recompute"

@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.ascend_mtp")
 
 _THEIRS = re.compile("VLLM_ASCEND_(?!MTP_)")
+_KERNEL_DEFAULTS = {
+    **dict.fromkeys(("moe_backend", "linear_backend", "sparse_indexer_topk_backend"), "auto"),
+    **dict.fromkeys(("gdn_prefill_backend", "dcp_comm_backend")),
+    "monokernel": False,
+}
 
 
 def migrate_environment() -> None:
@@ -57,8 +62,9 @@ def migrate_arguments(arguments: EngineArgs) -> None:
                 "MultiConnector's connectors are not a list of objects",
                 'Write them like [{"kv_connector": "MooncakeConnectorV1", ...}]',
             )
-    if arguments.speculative_config:
-        with _quiet_in_api_servers(arguments):
+    with _quiet_in_api_servers(arguments):
+        _drop_kernel_choices(arguments)
+        if arguments.speculative_config:
             arguments.speculative_config = sift(Place.SPECULATIVE, arguments.speculative_config)
 
 
@@ -76,6 +82,16 @@ def migrate_config(config: VllmConfig) -> None:
             record(Place.SPECULATIVE, "enforce_eager", TABLE[Place.SPECULATIVE]["enforce_eager"])
     config.additional_config[RECORD] = [*given.get(RECORD, ()), *map(list, pending)]
     pending.clear()
+
+
+def _drop_kernel_choices(arguments: EngineArgs) -> None:
+    """Some of them have both a flag and a key in `--kernel-config`."""
+    for name, default in _KERNEL_DEFAULTS.items():
+        for holder in arguments, arguments.kernel_config:
+            if getattr(holder, name, default) != default:
+                flag = "--" + name.replace("_", "-")
+                record(Place.FLAGS, flag, TABLE[Place.FLAGS][flag])
+                setattr(holder, name, default)
 
 
 def _only_the_drafter_is_eager(config: VllmConfig) -> bool:

@@ -32,6 +32,7 @@ def _each(rule: Rule, *names: str) -> dict[str, Rule]:
 
 
 _UNMEASURED = "We know of no measurement of what that costs"
+_CUDA_KERNEL = ignored("It chooses a GPU kernel, and the plugin runs Ascend's own operators")
 _CACHE_LAYOUT = ignored(
     "The cache keeps the plain ND layout",
     "By vllm-ascend's measurement that costs 5% of attention's time",
@@ -290,6 +291,10 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "A graph needs the drafter's batch to be padded",
             "The first draft pass also runs over the rejected tokens",
         ),
+        "draft_tensor_parallel_size": ignored(
+            "The drafter always runs on all of the target's TP ranks", _UNMEASURED
+        ),
+        "moe_backend": _CUDA_KERNEL,
     },
     Place.CONNECTORS: {
         "AscendStoreConnector": honoured(
@@ -343,6 +348,9 @@ TABLE: dict[Place, dict[str, Rule]] = {
     },
     Place.FLAGS: {
         "--attention-backend": ignored("Attention always runs on Ascend's own operators"),
+        **_each(_CUDA_KERNEL, "--moe-backend", "--linear-backend", "--gdn-prefill-backend"),
+        **_each(_CUDA_KERNEL, "--sparse-indexer-topk-backend", "--monokernel"),
+        "--dcp-comm-backend": ignored("DCP's ranks always merge their attention by all-to-all"),
         "--attention-config.use_prefill_query_quantization": ignored(
             "It quantizes queries to FP8, which A2 and A3 do not have"
         ),
