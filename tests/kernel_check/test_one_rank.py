@@ -119,14 +119,14 @@ def check(one_rank, config_of, monkeypatch):
     """Runs the check, and gives what it logged."""
 
     def run(name, **settings):
-        lines = []
+        config, lines = config_of(name, json.dumps(settings)), []
         if "DCP" in name:  # No check of a shard involves the others.
             monkeypatch.setattr(attention, "cache_shard", lambda _: Shard(2, 1, 1))
         for level in ("info", "warning"):
             monkeypatch.setattr(
                 verdict.logger, level, lambda text, *args: lines.append(text % args)
             )
-        verdict.check_kernels(config_of(name, json.dumps(settings)), DEVICE)
+        verdict.check_kernels(config, DEVICE)
         return "\n".join(lines)
 
     yield run
