@@ -25,7 +25,7 @@ START_TIMEOUT_S = 420
 SIMULATE = "VLLM_ASCEND_MTP_SIMULATE"
 # The simulator reads its own variable on import, which a preloaded server is past.
 LATE = "LATE_SEED"
-READ_ON_IMPORT = re.compile("_SIM_(?!CHIP)|ASCEND_RT")
+READ_ON_IMPORT = re.compile("_SIM_(?!CHIP)|ASCEND_RT|MAX_COMPLETION_PROMPTS")
 ENVIRONMENT = {
     SIMULATE: "1",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -21,9 +21,9 @@ def lay_out(folder: Path, source: Path, files: set[str]) -> None:
     (folder / "pyproject.toml").symlink_to(source / "pyproject.toml")
     for ours in "tests/harness", "tests/upstream", "vllm_ascend_mtp", "csrc":
         (folder / ours).symlink_to(ROOT / ours)
-    beside = {each for file in files for each in (source / file).parent.glob("conftest.py")}
-    texts = (file.read_text() for file in beside | {source / file for file in files})
-    for name in {name for text in texts for name in HUB_NAME.findall(text)}:
+    # A test may import its model's name from the files beside it.
+    beside = {each for file in files for each in (source / file).parent.glob("*.py")}
+    for name in {name for file in beside for name in HUB_NAME.findall(file.read_text())}:
         if not (folder / name.partition("/")[0]).is_symlink() and not (folder / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).symlink_to(folder / "model")

@@ -5,6 +5,7 @@ This runs inside a copy of vLLM's `tests` package, into which our harness is lin
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -105,6 +106,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     from vllm import LLM
+    from vllm.v1.engine.async_llm import AsyncLLM
 
     import tests.harness.preload  # noqa: F401 - each forked engine then starts sooner.
     from tests import conftest, utils
@@ -114,11 +116,17 @@ def pytest_configure(config):
         write(MODEL, config.getoption("vocabulary"))
     stand_in = StandIn(MODEL)
     config.add_cleanup(stand_in.close)
-    start_engine = LLM.__init__
+    start_engine, start_async_engine = LLM.__init__, AsyncLLM.from_engine_args
 
     def start_fitted_engine(self, model, **options):
         stand_in.close()
         start_engine(self, model, **stand_in.engine_options(options))
+
+    def start_fitted_async_engine(arguments):
+        stand_in.close()
+        given = {"speculative_config": arguments.speculative_config}
+        fitted = stand_in.engine_options(given) | {"gpu_memory_utilization": 0.9}
+        return start_async_engine(replace(arguments, **fitted))
 
     def attach(self, model, vllm_serve_args, *, env_dict=None, **_):
         self.running = stand_in.server(model, vllm_serve_args, env_dict)
@@ -126,6 +134,7 @@ def pytest_configure(config):
         self.host, self.port, self.uds = address.hostname, address.port, None
 
     LLM.__init__ = start_fitted_engine
+    AsyncLLM.from_engine_args = staticmethod(start_fitted_async_engine)
     utils.RemoteOpenAIServer.__init__ = attach
     utils.RemoteOpenAIServer.__exit__ = lambda self, *_: print(self.running.excerpt)
     utils.get_attn_backend_list_based_on_platform = lambda: ["auto"]
@@ -134,6 +143,17 @@ def pytest_configure(config):
     conftest.HfRunner.get_default_device = lambda self: "cpu"
     torch.cuda._is_in_bad_fork = lambda: False  # Or vLLM would spawn each engine afresh.
     preloaded.inspect_models_in_process()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """This file skips itself on every platform that it does not name."""
+    from vllm.platforms import current_platform
+
+    with pytest.MonkeyPatch.context() as patch:
+        if collector.name == "test_streaming_input.py":
+            patch.setattr(current_platform, "is_xpu", lambda: True)
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
