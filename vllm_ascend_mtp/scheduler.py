@@ -17,9 +17,11 @@ from vllm.v1.request import Request
 
 from vllm_ascend_mtp.branching.config import forks
 from vllm_ascend_mtp.branching.scheduler import ForkScheduler
+from vllm_ascend_mtp.config.model_traits import is_recurrent
 from vllm_ascend_mtp.config.pool import hands_over, has_pool
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.pool.scheduler import PoolScheduler
+from vllm_ascend_mtp.recurrent.scheduler import RecurrentScheduler
 
 logger = init_logger("vllm.ascend_mtp")
 
@@ -34,6 +36,8 @@ def extended(chosen: type, config: VllmConfig) -> type:
     if not issubclass(chosen, Scheduler):
         refuse(f"{chosen.__name__} does not extend vLLM's Scheduler", "Derive it from that class")
     additions: list[type] = [NanScheduler]
+    if is_recurrent(config.model_config):
+        additions.append(RecurrentScheduler)
     if has_pool(config):
         additions.append(PoolScheduler)
     if hands_over(config):
