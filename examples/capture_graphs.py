@@ -49,10 +49,10 @@ def main() -> int:
 def print_graphs(llm: LLM) -> None:
     if probe.attached is not None:
         print("The NPU is simulated: these times and sizes say nothing about hardware.")
-    print(f"{'graph':<28}{'requests':>9}{'tokens':>8}{'seconds':>9}{'MiB':>8}")
+    print(f"{'graph':<34}{'requests':>9}{'tokens':>8}{'seconds':>9}{'MiB':>8}")
     for graph in captured_graphs(llm):
         print(
-            f"{graph.name:<28}{graph.requests:>9}{graph.tokens:>8}"
+            f"{graph.name:<34}{graph.requests:>9}{graph.tokens:>8}"
             f"{graph.seconds:>9.2f}{graph.memory_bytes / 2**20:>8.1f}"
         )
 
