@@ -1,4 +1,4 @@
-"""The sizes of real models. docs/preflight.md says where they come from."""
+"""The sizes of real models. docs/testing.md says where they come from."""
 
 _LATENT_MOE = {
     "dtype": "bfloat16",
