@@ -62,6 +62,7 @@ MODELS = {
     "gqa PCP": GQA,
     "vision": GQA,
     "hybrid": HYBRID | {"architectures": ["Qwen3_5ForCausalLM"]},
+    "hybrid TP": HYBRID | {"architectures": ["Qwen3_5ForCausalLM"]},
 }
 ATTENTION = "q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj"
 

@@ -21,7 +21,8 @@ from vllm_ascend_mtp.attention.shard import Shard
 from vllm_ascend_mtp.config.forms import Form, withdrawn
 from vllm_ascend_mtp.config.settings import Settings
 from vllm_ascend_mtp.graphs.cache import fingerprint
-from vllm_ascend_mtp.kernel_check import attention, verdict
+from vllm_ascend_mtp.kernel_check import attention, recurrent, verdict
+from vllm_ascend_mtp.kernel_check.bench import Bench
 
 DEVICE = torch.device("npu", 0)
 # Operator, model, and the forms that are withdrawn or else what the stop names.
@@ -276,6 +277,13 @@ def test_a_recurrent_step_that_ignores_the_accepted_count_stops_the_server(check
     plant("npu_recurrent_gated_delta_rule", lambda _, options: options.pop("num_accepted_tokens"))
     with stop_for("The delta rule of a decode step"):
         check("hybrid")
+
+
+def test_a_sound_delta_rule_passes_whatever_inputs_are_drawn(one_rank, config_of):
+    """A server's settings change the draws. With one key head a rank, errors average out least."""
+    bench = Bench(config_of("hybrid TP", "{}"), DEVICE)
+    for _ in range(60):
+        recurrent.prompts(bench)
 
 
 def test_chunks_that_divide_by_their_decay_stop_the_server(check, plant):

@@ -81,8 +81,11 @@ CHECKS = norm, state_write, rows, prompts
 def _inputs(bench: Bench, tokens: int) -> Inputs:
     heads, value_width, key_width = StateShapes.of(bench.config).matrices
     key_heads = bench.text.linear_num_key_heads // bench.parallel.tensor_parallel_size
-    query, key = F.normalize(bench.random(2, tokens, key_heads, key_width), dim=-1)
-    beta, decay = bench.random(2, tokens, heads).sigmoid()
+    query, key = bench.random(2, tokens, key_heads, key_width)
+    # After a steep gate, an output is proportional to its query's product with its own key. If that
+    # were near zero, rounding alone would cause a large relative error.
+    query, key = F.normalize(torch.stack([query + key / 2, key]), dim=-1).to(bench.dtype).float()
+    beta, decay = bench.random(2, tokens, heads).sigmoid().to(bench.dtype).float()
     return Inputs(query, key, bench.random(tokens, heads, value_width), beta, -decay / 8)
 
 
