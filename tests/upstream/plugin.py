@@ -47,6 +47,7 @@ class StandIn:
         self.takes_fp16 = "kv_lora_rank" not in config
         self.longest = config["max_position_embeddings"]
         self._server = self._launch = None
+        self._in_use = False
 
     def engine_options(self, given):
         options = given | {"compilation_config": FEW_GRAPHS, "additional_config": SHORT_PREFILLS}
@@ -88,11 +89,21 @@ class StandIn:
         flags += ["--compilation-config", json.dumps(FEW_GRAPHS)]
         flags += ["--additional-config", json.dumps(SHORT_PREFILLS)]
         launch = model, flags, environment
+        if self._in_use:  # The test wants two at once. The second is not shared.
+            return Server(model, *flags, env=environment, cwd=Path.cwd()).__enter__()
         if launch != self._launch or self._server.process.poll() is not None:
             self.close()
             self._server = Server(model, *flags, env=environment, cwd=Path.cwd()).__enter__()
             self._launch = launch
+        self._in_use = True
         return self._server
+
+    def release(self, server):
+        print(server.excerpt)
+        if server is self._server:
+            self._in_use = False
+        else:
+            server.close()
 
     def close(self):
         if self._launch:
@@ -136,7 +147,7 @@ def pytest_configure(config):
     LLM.__init__ = start_fitted_engine
     AsyncLLM.from_engine_args = staticmethod(start_fitted_async_engine)
     utils.RemoteOpenAIServer.__init__ = attach
-    utils.RemoteOpenAIServer.__exit__ = lambda self, *_: print(self.running.excerpt)
+    utils.RemoteOpenAIServer.__exit__ = lambda self, *_: stand_in.release(self.running)
     utils.get_attn_backend_list_based_on_platform = lambda: ["auto"]
     utils.large_gpu_mark = lambda min_gb: pytest.mark.skipif(False, reason="the model is small")
     utils.gpu_tier_mark = lambda **_: []  # The simulator has several devices.
