@@ -112,7 +112,7 @@ class StandIn:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vocabulary", type=int, default=32000, help="the stand-in's, up to 39,000")
+    parser.addoption("--vocabulary", type=int, default=10240, help="the stand-in's, up to 39,000")
 
 
 def pytest_configure(config):
