@@ -101,7 +101,7 @@ matrix matrix-plan soak: install
 bench: install $(DEMO)/config.json
 	OMP_NUM_THREADS=1 $(RUN) -m benchmarks $(DEMO) --shared-prompt $(BENCH_FLAGS)
 
-bench: estimates forking-estimates
+bench: estimates
 
 estimates: install
 	OMP_NUM_THREADS=1 $(RUN) -m benchmarks.estimates $(ESTIMATE_FLAGS)
