@@ -6,7 +6,7 @@ the core has already aborted every request and stopped scheduling.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 from vllm.logger import init_logger
@@ -61,7 +61,7 @@ class _Failure:
     message: str
 
 
-def _answer(worker: Any, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _answer(method: Any, worker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `method` on a worker, and return any error instead of raising it.
 
     vLLM stops reading replies at the first rank that raises, and then mistakes the other ranks'
@@ -98,7 +98,8 @@ def _collective_rpc(
         _require_paused(engine, method)
         # After a timeout, the weights would still change but the cache would not be reset.
         timeout = None
-    answers = stock(engine, _answer, timeout, (method, args, kwargs or {}))
+    # vLLM sends the callable with cloudpickle, but its arguments with pickle, which has no lambdas.
+    answers = stock(engine, partial(_answer, method), timeout, (args, kwargs or {}))
     for answer in answers:
         if isinstance(answer, _Failure):
             raise (ValueError if answer.message.startswith(_OURS) else RuntimeError)(answer.message)
