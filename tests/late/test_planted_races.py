@@ -27,33 +27,32 @@ def endings_in_a_row(seed):
     return [(prompt_ids(5 + each, 10 * seed + each), 8 + 3 * each) for each in range(7)]
 
 
-def changing_lengths(seed):
-    """Attention is rebound again and again."""
-    return mixed_jobs(3, seed, ordinary=0)
+def test_an_upload_that_is_overwritten_goes_wrong_only_on_a_late_device(demo_model, judge):
+    """The step reads another step's numbers, so which rule it breaks depends on the batches."""
+
+    def load(server):
+        for seed in range(ATTEMPTS):
+            run_trial(server, judge, 3, endings_in_a_row(seed)).check_tokens()
+
+    fault = "uploads_share_one_pinned_buffer"
+    with serve(demo_model, 3, env={LATE: ""}, fault=fault) as prompt:
+        load(prompt)
+    with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as late, pytest.raises(AssertionError):
+        load(late)
 
 
-@pytest.mark.parametrize(
-    ("fault", "load", "rule"),
-    [
-        # A batch of another size has another layout, so the step reads indices that are none.
-        ("uploads_share_one_pinned_buffer", endings_in_a_row, "IndexError: index out of range"),
-        # Whichever of the two the device runs second finds that they were in no order.
-        # Or the replay before resets the event after the update has recorded it.
-        (
-            "updates_do_not_wait_for_the_last_replay",
-            changing_lengths,
-            "must not overtake the previous replay|a replay must wait for the update"
-            "|an ExternalEvent that has not been recorded",
-        ),
-    ],
-    ids=["upload", "update"],
-)
-def test_a_race_is_caught(demo_model, fault, load, rule):
-    """Each by a rule of the device that is its own."""
+def test_an_update_that_overtakes_a_replay_breaks_a_rule_of_the_device(demo_model):
+    # Whichever of the two the device runs second finds that they were in no order.
+    # Or the replay before resets the event after the update has recorded it.
+    rule = (
+        "must not overtake the previous replay|a replay must wait for the update"
+        "|an ExternalEvent that has not been recorded"
+    )
+    fault = "updates_do_not_wait_for_the_last_replay"
     with serve(demo_model, 3, env={LATE: "2"}, fault=fault) as server:
         with suppress(AssertionError):
-            for seed in range(ATTEMPTS):
-                server.generate_all(load(seed))
+            for seed in range(ATTEMPTS):  # Attention is rebound again and again.
+                server.generate_all(mixed_jobs(3, seed, ordinary=0))
         first_broken = re.search("(Ascend contract broken|IndexError): .*", server.log)
         assert first_broken, "the race broke no rule"
         assert re.search(rule, first_broken[0]), first_broken[0]
