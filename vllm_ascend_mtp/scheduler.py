@@ -21,7 +21,6 @@ from vllm_ascend_mtp.config.model_traits import is_recurrent
 from vllm_ascend_mtp.config.pool import hands_over, has_pool
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.pool.scheduler import PoolScheduler
-from vllm_ascend_mtp.recurrent.scheduler import RecurrentScheduler
 
 logger = init_logger("vllm.ascend_mtp")
 
@@ -30,14 +29,19 @@ _NAN = RequestError(
     "The model's output for this request holds NaN, so the request was stopped. "
     "The checkpoint may be damaged, or its activations may overflow.",
 )
+_STREAMED_INPUT = RequestError(
+    "validation_error",
+    "Streaming input cannot be used with a model that forks or has recurrent layers, because it "
+    "cannot go back to the end of a turn. Send each turn as a request with the whole prompt.",
+)
 
 
 def extended(chosen: type, config: VllmConfig) -> type:
     if not issubclass(chosen, Scheduler):
         refuse(f"{chosen.__name__} does not extend vLLM's Scheduler", "Derive it from that class")
     additions: list[type] = [NanScheduler]
-    if is_recurrent(config.model_config):
-        additions.append(RecurrentScheduler)
+    if is_recurrent(config.model_config) or forks(config):
+        additions.append(WholePromptScheduler)
     if has_pool(config):
         additions.append(PoolScheduler)
     if hands_over(config):
@@ -56,6 +60,16 @@ def extended(chosen: type, config: VllmConfig) -> type:
             "Remove --scheduler-cls",
         )
     return type(chosen.__name__, (*additions, chosen), {})
+
+
+class WholePromptScheduler(Scheduler):
+    """Fails a request that streams its input."""
+
+    @override
+    def add_request(self, request: Request) -> None:
+        if request.resumable:
+            self.grammar_compile_error_reqs[request.request_id] = _STREAMED_INPUT
+        super().add_request(request)
 
 
 class NanScheduler(Scheduler):

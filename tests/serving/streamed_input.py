@@ -55,9 +55,10 @@ async def session(engine, prompt, name):
     return turns
 
 
-async def main(model, out):
+async def main(model, out, overrides="{}"):
     arguments = AsyncEngineArgs(
         model,
+        hf_overrides=json.loads(overrides),
         max_num_seqs=4,
         max_model_len=1024,
         max_num_batched_tokens=256,

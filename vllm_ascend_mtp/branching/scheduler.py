@@ -30,11 +30,6 @@ from vllm_ascend_mtp.config.fork_markers import markers_of
 
 logger = init_logger("vllm.ascend_mtp")
 
-_STREAMED_INPUT = RequestError(
-    "validation_error",
-    "Streaming input needs a single sequence, and this model forks into several.",
-)
-
 
 class ForkScheduler(BranchAdmission):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -74,8 +69,6 @@ class ForkScheduler(BranchAdmission):
         self._records[root.request_id] = record
         self._register_branch(root, Branch(record, ROOT, shared_tokens=0))
         root.sampling_params._stop_token_ids_set -= {self._markers.fork}
-        if root.resumable:
-            self.grammar_compile_error_reqs[root.request_id] = _STREAMED_INPUT
 
     @override
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
