@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.layouts import FEW_GRAPHS
 from tests.harness.server import Server
-from vllm_ascend_mtp.reference.parser.pages import draw_page, random_blocks, transcript
+from vllm_ascend_mtp.reference.parser.pages import box, draw_page, random_blocks
 from vllm_ascend_mtp.reference.parser.tokens import FORKED_PROMPT
 
 TILING = {"MAX_PATCHES_WITH_RESIZE": "true"}
@@ -45,6 +45,15 @@ def parse(server, *page_and_prompt, **options):
     reply = server.post("/v1/chat/completions", **body(*page_and_prompt, **options))
     assert reply.ok, reply.text
     return reply.json()
+
+
+def transcript(blocks):
+    """What a faultless parser answers."""
+    return "".join(
+        f"<BLOCK>{block.type}{box(field)}"
+        + "".join(["<CHILD>", *block.content] * bool(block.content))
+        for field, block in enumerate(blocks)
+    )
 
 
 def check_pages(server, oracle, sizes, seed):

@@ -89,7 +89,12 @@ def test_every_count_of_drafts_is_accepted_often(judge, samples):
 
 
 def test_draft_steps_at_the_wrong_position_lower_acceptance(judge, samples, sound, monkeypatch):
-    monkeypatch.setattr(judge.drafter, "step_positions", lambda starts, step: starts + step + 1)
+    step = judge.drafter._step
+
+    def late_after_the_first_pass(tokens, states, positions, seen, cache):
+        return step(tokens, states, positions + (cache.get_seq_length() > 0), seen, cache)
+
+    monkeypatch.setattr(judge.drafter, "_step", late_after_the_first_pass)
     assert judge.verdict(samples, 3).accepted_per_round < 0.95 * sound.accepted_per_round
 
 

@@ -53,13 +53,9 @@ class HybridDrafter(nn.Module):
         for step in range(1, num_drafts):
             # The cache gains one entry for each round, and only that round sees it.
             seen = torch.cat([seen, torch.eye(len(starts), dtype=torch.bool)], dim=1)
-            positions = self.step_positions(starts, step)
-            states = self._step(logits[-1].argmax(-1), states, positions, seen, cache)
+            states = self._step(logits[-1].argmax(-1), states, starts + step, seen, cache)
             logits.append(head(states))
         return torch.stack(logits, dim=2)
-
-    def step_positions(self, starts: Tensor, step: int) -> Tensor:
-        return starts + step
 
     def _step(
         self, tokens: Tensor, states: Tensor, positions: Tensor, seen: Tensor, cache: DynamicCache

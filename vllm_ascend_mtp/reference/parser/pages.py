@@ -51,15 +51,6 @@ def random_blocks(generator: random.Random, count: int) -> list[Block]:
     return [Block(*map(generator.choice, choices)) for _ in range(count)]
 
 
-def transcript(blocks: Sequence[Block]) -> str:
-    """What a faultless parser answers."""
-    return "".join(
-        f"<BLOCK>{block.type}{box(field)}"
-        + "".join(["<CHILD>", *block.content] * bool(block.content))
-        for field, block in enumerate(blocks)
-    )
-
-
 def draw_page(blocks: Sequence[Block]) -> Image.Image:
     if len(blocks) > FIELDS:
         raise ValueError(f"A page holds {FIELDS} blocks, not {len(blocks)}.")
