@@ -8,7 +8,7 @@ import torch
 
 from tests.demo_checkpoint import derived
 from tests.harness.command import config_of
-from tests.harness.layouts import DCP2, INT8_INDEXER, INT8_LATENT, TP2, serve
+from tests.harness.layouts import DCP2, DEEP, INT8_INDEXER, INT8_LATENT, TP2, serve
 from tests.harness.server import mtp
 from tests.harness.trial import check_decoding_stays_in_graphs, run_trial
 from tests.matrix.trial import judge_of
@@ -35,6 +35,9 @@ FIRST, SECOND = (f"model.layers.{index}.self_attn" for index in range(2))
         (SCALED, (*INT8_LATENT, "--block-size", 64), "--block-size 128"),
         (SCALED, (*INT8_LATENT, *TP2, *DCP2), "without DCP"),
         (SCALED, (*INT8_LATENT, *mtp(8)), "at most 7 draft tokens"),
+        (SCALED, (*INT8_LATENT, *mtp(5), *DEEP), "--async-scheduling-depth 2 or less"),
+        (SCALED, (*INT8_LATENT, "--kv-cache-dtype-skip-layers", 0), "cannot be exempted"),
+        (("glm-5.2",), (*KEYS, "--kv-cache-dtype-skip-layers", 0), "cannot be exempted"),
         (("glm-5.2",), (INT8_INDEXER[0], "fp8"), "fp8 indexer cache is not supported"),
     ],
 )
@@ -85,7 +88,10 @@ def test_the_window_shows_a_query_its_own_past_however_many_drafts_were_rejected
     limit, starts = 256, np.array([0, 1, 100, 255 - width, 255])
     window = Window(width, heads, len(starts), limit, torch.device("npu"))
     positions = torch.from_numpy(starts[:, None] + np.arange(width))
-    for rejected in range(width):
+    drafts = width - 1
+    steps = caches.most_int8_steps(drafts, heads) if drafts else 2
+    assert steps >= 2, "vLLM's default depth must fit"
+    for rejected in range((steps - 1) * drafts + 1):
         window.place(starts + rejected)
         mask = window.mask(positions.to("npu")).cpu()
         for row, end, own in zip(mask, window.values, positions, strict=True):

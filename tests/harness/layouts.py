@@ -13,6 +13,7 @@ EP = ("--enable-expert-parallel",)
 BY_BLOCK = "--cp-kv-cache-interleave-size", 128
 INT8_LATENT = "--kv-cache-dtype", "int8"
 INT8_INDEXER = "--attention-config.indexer_kv_dtype", "int8"
+DEEP = "--async-scheduling-depth", 4
 EXACT = "--additional-config", '{"lengths": "exact"}'
 TORCHAIR = (
     "--additional-config",

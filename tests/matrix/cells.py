@@ -4,7 +4,17 @@ import json
 from itertools import combinations
 
 from tests.demo_checkpoint import derived
-from tests.harness.layouts import DCP2, DP2, EP, FEW_GRAPHS, INT8_INDEXER, INT8_LATENT, PCP2, TP2
+from tests.harness.layouts import (
+    DCP2,
+    DEEP,
+    DP2,
+    EP,
+    FEW_GRAPHS,
+    INT8_INDEXER,
+    INT8_LATENT,
+    PCP2,
+    TP2,
+)
 from tests.harness.server import mtp
 from tests.harness.trial import CHUNKED, MAX_LENGTH
 from tests.matrix.forks import CHILD, FORK
@@ -26,7 +36,7 @@ AXES = (
     ("one-server", "disaggregated", "pipelined"),
     ("chunked", "unchunked"),
     ("prefix-cache", "no-prefix-cache"),
-    ("async", "sync"),
+    ("async", "sync", "deep"),
     ("greedy", "random", "penalties"),
     ("no-forks", "forks"),
     ("bf16-cache", "int8-cache"),
@@ -77,6 +87,7 @@ _FLAGS = {
     ),
     "no-prefix-cache": ("--no-enable-prefix-caching",),
     "sync": ("--no-async-scheduling",),
+    "deep": DEEP,
     "forks": ("--hf-overrides", json.dumps({"fork_token_id": FORK, "child_token_id": CHILD})),
     **{f"K{drafts}": mtp(drafts) for drafts in (1, 3, 5)},
     "K2of3": mtp(3, num_speculative_tokens_per_batch_size=[[1, 7, 2]]),

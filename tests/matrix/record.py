@@ -41,6 +41,7 @@ _NAMES = {
     "no-prefix-cache": "no prefix caching",
     "async": "async scheduling",
     "sync": "`--no-async-scheduling`",
+    "deep": "`--async-scheduling-depth 4`",
     "greedy": "greedy sampling",
     "random": "random sampling",
     "penalties": "penalties with logprobs",

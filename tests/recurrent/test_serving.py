@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.demo_checkpoint import derived
-from tests.harness.layouts import DP2, EP, ON_FIRST_RANK, TP2, serve
+from tests.harness.layouts import DEEP, DP2, EP, ON_FIRST_RANK, TP2, serve
 from tests.harness.server import LATE, Server, mtp
 from tests.harness.trial import (
     CHUNKED,
@@ -155,6 +155,14 @@ def test_seven_drafts_of_qwen3_next_survive_preemption_in_two_groups_of_states(t
         jobs = [(prompt_ids(length, length), 160) for length in lengths]
         check_every_token(server, judge_of("qwen3-next"), 7, jobs)
         assert server.metric("num_preemptions_total") > 0
+        check_decoding_stays_in_graphs(server)
+
+
+def test_a_state_crosses_into_the_next_block_when_the_host_is_several_steps_ahead(judge):
+    sizes = "--block-size", BLOCK, *blocks(120)
+    with serve(derived("qwen3.5"), 7, *sizes, *DEEP, env=ON_A_LATE_DEVICE) as server:
+        jobs = [(prompt_ids(BLOCK - gap, gap), 60) for gap in range(10, 38, 2)]
+        check_every_token(server, judge, 7, jobs)
         check_decoding_stays_in_graphs(server)
 
 

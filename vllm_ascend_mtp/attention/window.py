@@ -2,8 +2,8 @@
 
 That mask covers as many keys as a request has queries. All heads read the same latents, so some
 heads are passed as extra queries, which widens the mask at no cost. The host overestimates a length
-by at most the drafts of the one step in flight, so every key that must be hidden lies under the
-mask.
+by at most the drafts of the earlier steps in flight, and start-up checks that the mask is wide
+enough for them. So every key that must be hidden lies under the mask.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend_mtp.config.caches import MOST_INT8_QUERIES
+from vllm_ascend_mtp.config.caches import int8_head_folds
 from vllm_ascend_mtp.graphs.acl import HostLengths
 from vllm_ascend_mtp.graphs.sizes import graph_sizes
 
@@ -21,7 +21,7 @@ from vllm_ascend_mtp.graphs.sizes import graph_sizes
 class Window(HostLengths):
     def __init__(self, width: int, heads: int, rows: int, limit: int, device: torch.device) -> None:
         super().__init__()
-        folds = 1 << (min(MOST_INT8_QUERIES // width, heads).bit_length() - 1)
+        folds = int8_head_folds(width, heads)
         self._width, self._size, self._limit = width, width * folds, limit
         self._ends = torch.full((rows, 1, 1, 1), self._size, dtype=torch.int32, device=device)
         self._behind = torch.arange(-self._size, 0, dtype=torch.int32).repeat(folds, 1).to(device)

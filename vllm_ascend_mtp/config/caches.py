@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.logger import init_logger
 
-from vllm_ascend_mtp.config.model_traits import is_sparse
+from vllm_ascend_mtp.config.model_traits import is_sparse, steps_in_flight
 from vllm_ascend_mtp.config.refusals import refuse
 from vllm_ascend_mtp.config.settings import Settings
 
@@ -65,6 +65,16 @@ def is_scaled_latent(config: VllmConfig, attention: str) -> bool:
     return has_int8_latents(config) and (not scaled or attention in scaled)
 
 
+def int8_head_folds(width: int, heads: int) -> int:
+    """How many queries each token becomes, so that dense int8 attention can mask more keys."""
+    return 1 << (min(MOST_INT8_QUERIES // width, heads).bit_length() - 1)
+
+
+def most_int8_steps(drafts: int, heads: int) -> int:
+    """The most steps in flight whose drafts all fit under that mask."""
+    return (1 + drafts) * int8_head_folds(1 + drafts, heads) // drafts
+
+
 def configure_caches(config: VllmConfig) -> None:
     if (model := config.model_config) is None:
         return
@@ -79,6 +89,13 @@ def configure_caches(config: VllmConfig) -> None:
             f"Remove {_INDEXER_FLAG}, or use int8",
         )
     settings = Settings.of(config)
+    if cache.kv_cache_dtype_skip_layers and (
+        has_int8_latents(config) or settings.enable_sparse_sfa_c8
+    ):
+        refuse(
+            "layers cannot be exempted from the int8 cache by a flag",
+            "Remove --kv-cache-dtype-skip-layers",
+        )
     if is_sparse(model):
         if settings.enable_sparse_sfa_c8:
             cache.cache_dtype = INT8
@@ -100,6 +117,7 @@ def configure_caches(config: VllmConfig) -> None:
 
 def _check_dense(config: VllmConfig) -> None:
     model, parallel = config.model_config, config.parallel_config
+    drafts, heads = config.num_speculative_tokens, model.get_num_attention_heads(parallel)
     has_scales = getattr(_description(config), "scaled_caches", None)
     most_drafts = MOST_INT8_QUERIES // 2 - 1
     schedule = getattr(config.speculative_config, "num_speculative_tokens_per_batch_size", None)
@@ -112,12 +130,17 @@ def _check_dense(config: VllmConfig) -> None:
         (model.dtype != torch.bfloat16, "a model in bfloat16"),
         (config.cache_config.block_size != INT8_BLOCK_SIZE, f"--block-size {INT8_BLOCK_SIZE}"),
         (parallel.decode_context_parallel_size > 1, "a server without DCP"),
-        (config.num_speculative_tokens > most_drafts, f"at most {most_drafts} draft tokens"),
+        (drafts > most_drafts, f"at most {most_drafts} draft tokens"),
         (bool(schedule), "a server without num_speculative_tokens_per_batch_size"),
-        (model.get_num_attention_heads(parallel) < 2, "at least two heads on each TP rank"),
+        (heads < 2, "at least two heads on each TP rank"),
     ):
         if unfit:
             refuse(f"an int8 cache needs {need}", f"Change that, or remove {_LATENT_FLAG}")
+    if drafts and steps_in_flight(config) > (most := most_int8_steps(drafts, heads)):
+        refuse(
+            f"an int8 cache needs --async-scheduling-depth {most} or less at K = {drafts}",
+            f"Change that, or remove {_LATENT_FLAG}",
+        )
 
 
 def _description(config: VllmConfig) -> Any:

@@ -42,6 +42,12 @@ def ranks_of_a_stage(config: VllmConfig) -> int:
     return parallel.world_size_across_dp // parallel.pipeline_parallel_size
 
 
+def steps_in_flight(config: VllmConfig) -> int:
+    """How many steps of one request the scheduler may send before it has the first one's output."""
+    scheduler = config.scheduler_config
+    return scheduler.async_scheduling_depth if scheduler.async_scheduling else 1
+
+
 def why_experts_stay(config: VllmConfig) -> str | None:
     """The reason why the experts cannot be balanced, or None if they can."""
     model = config.model_config

@@ -18,6 +18,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend_mtp.attention.shard import Integers
 from vllm_ascend_mtp.compat.block_table import HybridBlockTables
 from vllm_ascend_mtp.config.limits import COPIED_STATE_BYTES
+from vllm_ascend_mtp.config.model_traits import steps_in_flight
 from vllm_ascend_mtp.graphs.sizes import graph_widths
 from vllm_ascend_mtp.recurrent.layout import ZEROS, Layout
 from vllm_ascend_mtp.recurrent.plan import RecurrentPlan, Sequences, convolution_inputs
@@ -48,6 +49,8 @@ class RecurrentStates:
         """For each request, the first column of the ring that its last step used."""
         self._earliest, self._widths = np.zeros((2, requests), np.int64)
         """The host's lower bound on where that step's row began, and the row's width."""
+        self._unverified = (steps_in_flight(context.config) - 1) * (context.width - 1)
+        """The drafts of the earlier steps in flight, which the host counts as accepted."""
 
     def before_step(self, batch: Batch, width: int) -> None:
         """Moves a state to its new ring when a request enters a block, or its rows change width."""
@@ -59,8 +62,7 @@ class RecurrentStates:
         may_move = (starts // size > earliest // size) | (self._widths[indices] != width)
         if (moving := indices[may_move & ~is_prompt]).size:
             self._follow(moving, width)
-        # The host is a step ahead, and has counted all of that step's drafts as accepted.
-        earliest = np.maximum(earliest + 1, starts - (self._context.width - 1))
+        earliest = np.maximum(earliest + 1, starts - self._unverified)
         self._earliest[indices] = np.where(is_prompt, starts, earliest)
         self._widths[indices] = width
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 import torch_npu
 
+from vllm_ascend_mtp.config.model_traits import steps_in_flight
 from vllm_ascend_mtp.simulator import Probe
 from vllm_ascend_mtp.simulator.clock.estimate import summarize
 from vllm_ascend_mtp.simulator.clock.journal import recording
@@ -128,7 +129,7 @@ class Measurer:
             journal.begin_step()
             work()
             after = counts()
-        in_flight = 2 if self._config.scheduler_config.async_scheduling else 1
+        in_flight = steps_in_flight(self._config)
         timeline = play_steadily(journal, in_flight) if kind == "decode" else play(journal)
         meter = pricer.meter
         moved = sum(meter.bytes.values())
