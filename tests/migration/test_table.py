@@ -22,9 +22,17 @@ FLAGS = {
     "--sparse-indexer-topk-backend": "--sparse-indexer-topk-backend persistent",
     "--gdn-prefill-backend": "--gdn-prefill-backend triton",
     "--monokernel": "--monokernel",
+    "--mamba-backend": "--mamba-backend flashinfer",
+    "--mamba-prefill-backend": "--mamba-prefill-backend flashinfer",
+    "--mamba-ssu-algorithm": "--mamba-ssu-algorithm simple",
+    "--kda-prefill-backend": "--kda-prefill-backend triton",
+    "--kda-decode-backend": "--kda-decode-backend triton",
+    "--mm-encoder-attn-backend": "--mm-encoder-attn-backend FLASH_ATTN",
+    "--attention-config": "--attention-config.flash_attn_version 3",
+    "--kernel-config": "--kernel-config.step5_attention_backend prims_ts",
     "--dcp-comm-backend": "--dcp-comm-backend ag_rs",
-    "--attention-config.use_prefill_query_quantization": flag(
-        "attention", use_prefill_query_quantization=True
+    "--attention-config.use_prefill_query_quantization": (
+        "--attention-config.use_prefill_query_quantization true"
     ),
     "--eplb-config.communicator": "--eplb-config.communicator nixl",
     "--eplb-config.enable_migration_batching": "--eplb-config.enable_migration_batching true",
@@ -106,6 +114,7 @@ def test_an_ignored_setting_gets_one_line_and_is_gone(model, said):
     assert not os.environ.keys() & outcomes("ignored")[Place.ENVIRONMENT]
     assert config.attention_config.backend is None
     assert not config.attention_config.use_prefill_query_quantization
+    assert config.attention_config.flash_attn_version is None
     kernels = config.kernel_config
     assert (kernels.moe_backend, kernels.linear_backend) == ("auto", "auto")
     assert config.speculative_config.moe_backend is None

@@ -55,6 +55,7 @@ def test_full_decode_graphs_and_blocks_of_128_are_the_default(demo_model):
         ({"additional_config": {"lenghts": "exact"}}, 'unknown setting.*mean "lengths"'),
         ({"additional_config": {"turbo": True}}, "unknown setting 'turbo'. Remove it"),
         ({"additional_config": {"lengths": "loose"}}, '"bounded" or "exact"'),
+        ({"model_impl": "transformers"}, "Transformers backend.*Remove --model-impl"),
         ({"dtype": "float32"}, "float32.*--dtype bfloat16"),
         ({"dtype": "float16"}, "bf16 only.*--dtype bfloat16"),
         ({"kv_cache_dtype": "fp8"}, "Remove --kv-cache-dtype"),

@@ -14,6 +14,7 @@ from dataclasses import asdict, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from vllm.config.mamba import MambaBackendEnum
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config.additional import migrate_additional
@@ -33,8 +34,15 @@ logger = init_logger("vllm.ascend_mtp")
 _THEIRS = re.compile("VLLM_ASCEND_(?!MTP_)")
 _KERNEL_DEFAULTS = {
     **dict.fromkeys(("moe_backend", "linear_backend", "sparse_indexer_topk_backend"), "auto"),
-    **dict.fromkeys(("gdn_prefill_backend", "dcp_comm_backend")),
+    **dict.fromkeys(("gdn_prefill_backend", "dcp_comm_backend", "mm_encoder_attn_backend")),
+    **dict.fromkeys(("kda_prefill_backend", "kda_decode_backend", "mamba_ssu_algorithm")),
+    **dict.fromkeys(("mamba_backend", "mamba_prefill_backend"), MambaBackendEnum.TRITON),
     "monokernel": False,
+}
+# The keys of `--attention-config` that are read, refused or reported by name elsewhere.
+_KNOWN_KEYS = {
+    *("indexer_kv_dtype", "use_non_causal", "hisparse_config"),
+    *("backend", "use_prefill_query_quantization"),
 }
 
 
@@ -92,6 +100,15 @@ def _drop_kernel_choices(arguments: EngineArgs) -> None:
                 flag = "--" + name.replace("_", "-")
                 record(Place.FLAGS, flag, TABLE[Place.FLAGS][flag])
                 setattr(holder, name, default)
+    for flag, given in (
+        ("--attention-config", arguments.attention_config),
+        ("--kernel-config", arguments.kernel_config),
+    ):
+        defaults = vars(type(given)())
+        tuning = {name: defaults[name] for name in defaults.keys() - _KNOWN_KEYS}
+        if any(getattr(given, name) != default for name, default in tuning.items()):
+            record(Place.FLAGS, flag, TABLE[Place.FLAGS][flag])
+            vars(given).update(tuning)
 
 
 def _only_the_drafter_is_eager(config: VllmConfig) -> bool:
@@ -149,6 +166,8 @@ def _migrate_flags(config: VllmConfig) -> None:
     sift(Place.FLAGS, flags)
     attention.backend, attention.use_prefill_query_quantization = None, False
     eplb.communicator, eplb.enable_migration_batching = None, False
+    if images := config.model_config.multimodal_config:  # It was built before the flag was dropped.
+        images.mm_encoder_attn_backend = None
     for name in fusions:  # vLLM would turn some on, and log that they run.
         setattr(passes, name, False)
     _force_async_scheduling_for_pipeline(config)

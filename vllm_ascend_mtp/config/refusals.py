@@ -158,6 +158,11 @@ def _check_model(model: ModelConfig) -> None:
     ):
         if in_use:
             refuse_model(feature)
+    if model.is_moe and model.using_transformers_backend():
+        refuse(
+            "vLLM's Transformers backend has its own experts, which are not supported",
+            "Remove --model-impl, and serve a model for which vLLM has a class",
+        )
     if model.dtype not in (torch.bfloat16, torch.float16):
         refuse(f"the fused operators do not take {model.dtype}", "Pass --dtype bfloat16")
     if model.use_mla:

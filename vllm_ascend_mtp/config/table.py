@@ -350,6 +350,11 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "--attention-backend": ignored("Attention always runs on Ascend's own operators"),
         **_each(_CUDA_KERNEL, "--moe-backend", "--linear-backend", "--gdn-prefill-backend"),
         **_each(_CUDA_KERNEL, "--sparse-indexer-topk-backend", "--monokernel"),
+        **_each(_CUDA_KERNEL, "--mamba-backend", "--mamba-prefill-backend"),
+        **_each(_CUDA_KERNEL, "--kda-prefill-backend", "--kda-decode-backend"),
+        **_each(_CUDA_KERNEL, "--mamba-ssu-algorithm", "--mm-encoder-attn-backend"),
+        "--attention-config": ignored("Its keys tune GPU kernels, except for `indexer_kv_dtype`"),
+        "--kernel-config": ignored("Its keys tune GPU kernels"),
         "--dcp-comm-backend": ignored("DCP's ranks always merge their attention by all-to-all"),
         "--attention-config.use_prefill_query_quantization": ignored(
             "It quantizes queries to FP8, which A2 and A3 do not have"
