@@ -168,6 +168,7 @@ def test_the_example_prints_the_blocks(server):
 
 def test_without_drafts_or_prefix_caching_in_too_few_slots_and_blocks(demo_parser, oracle):
     flags = "--no-enable-prefix-caching", "--num-gpu-blocks-override", 5, "--max-model-len", 512
+    flags += "--mm-encoder-attn-backend", "FLASH_ATTN"  # Ignored. vLLM would stop at the tower.
     everyone = {"VLLM_FORK_PARENT_KV_CACHE_THRESHOLD": "1"}
     with serve(demo_parser, *FEW_SLOTS, *flags, env=everyone) as server:
         check_pages(server, oracle, [32, 6, 12], seed=30)
