@@ -5,6 +5,7 @@ This runs inside a copy of vLLM's `tests` package, into which our harness is lin
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -65,7 +66,7 @@ class StandIn:
             options["max_model_len"] = 1024
             theirs.pop("max_model_len", None)
         # A test of speculative decoding compares with an engine that has none.
-        is_reference = not theirs and "spec_decode" in test
+        is_reference = not theirs and "spec_decod" in test
         if self.has_mtp and not is_reference:
             kept = theirs.keys() & KEPT_SPECULATIVE_KEYS
             ours = {"method": "mtp", "num_speculative_tokens": DRAFTS}
@@ -178,3 +179,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "lora" in item.name:
             item.add_marker(pytest.mark.skip(reason="LoRA is refused"))
+        if re.search(r"\bray\b", item.name):
+            item.add_marker(pytest.mark.skip(reason="it would start a cluster beyond loopback"))
