@@ -89,6 +89,8 @@ class StandIn:
         flags += ["--override-generation-config", json.dumps({"max_new_tokens": LONGEST_REPLY})]
         flags += ["--compilation-config", json.dumps(FEW_GRAPHS)]
         flags += ["--additional-config", json.dumps(SHORT_PREFILLS)]
+        # As under vLLM's own runner. Otherwise the fuzzer would find /pause and /collective_rpc.
+        environment = {"VLLM_SERVER_DEV_MODE": "0"} | (environment or {})
         launch = model, flags, environment
         if self._in_use:  # The test wants two at once. The second is not shared.
             return Server(model, *flags, env=environment, cwd=Path.cwd()).__enter__()
