@@ -52,7 +52,9 @@ class StandIn:
 
     def engine_options(self, given):
         options = given | {"compilation_config": FEW_GRAPHS, "additional_config": SHORT_PREFILLS}
-        options["max_num_seqs"] = min(given.get("max_num_seqs") or MAX_REQUESTS, MAX_REQUESTS)
+        # A test that limits the blocks wants enough requests to cause preemption.
+        most = MAX_REQUESTS * (2 if given.get("num_gpu_blocks_override") else 1)
+        options["max_num_seqs"] = min(given.get("max_num_seqs") or most, most)
         options["max_num_batched_tokens"] = given.get("max_num_batched_tokens") or STEP_TOKENS
         options["enable_chunked_prefill"] = True
         options.pop("gpu_memory_utilization", None)  # A share of a far larger device.
