@@ -77,6 +77,7 @@ class StandIn:
 
     def server(self, model, given, environment):
         """The running server if it was started in the same way, and otherwise a new one."""
+        given = ["--max-model-len" if each == "--max_model_len" else each for each in given]
         flags, rest = [], list(given)
         while rest:
             if (flag := rest.pop(0)) in DROPPED_FLAGS:
