@@ -44,7 +44,8 @@ class StandIn:
 
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
-        self.has_mtp = bool(config.get("num_nextn_predict_layers"))
+        config = config.get("text_config", config)
+        self.has_mtp = any(map(config.get, ("num_nextn_predict_layers", "mtp_num_hidden_layers")))
         self.takes_fp16 = "kv_lora_rank" not in config
         self.longest = config["max_position_embeddings"]
         self._server = self._launch = None
