@@ -20,7 +20,7 @@ from vllm_ascend_mtp.config.pool import pool_set_aside
 from vllm_ascend_mtp.config.profiler import check_profiler
 from vllm_ascend_mtp.config.recurrent import configure_recurrent
 from vllm_ascend_mtp.config.settings import Settings
-from vllm_ascend_mtp.graphs.sizes import default_sizes
+from vllm_ascend_mtp.graphs.sizes import default_sizes, keep_one_asked_size
 from vllm_ascend_mtp.transfer.config import configure_transfer
 
 if TYPE_CHECKING:
@@ -214,6 +214,7 @@ class AscendPlatform(Platform):
                 variables.check_capture()
         vllm_config.kernel_config.enable_jit_warmup = False
         configure_branching(vllm_config)
+        keep_one_asked_size(vllm_config)
         with pool_set_aside(vllm_config):
             configure_transfer(vllm_config)
 

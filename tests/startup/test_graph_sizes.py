@@ -44,3 +44,23 @@ def test_the_largest_batch_and_room_for_prompts_join_the_sizes(demo_model, flags
 def test_the_room_for_prompts_is_a_count(demo_model, tokens):
     with pytest.raises(ValueError, match='"graph_prefill_tokens" is'):
         config_of(demo_model, "--additional-config", json.dumps({"graph_prefill_tokens": tokens}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "sizes", "tokens"),
+    [
+        ("decode_cudagraph_capture_request_sizes", [96], 256),
+        ("decode_cudagraph_capture_request_sizes", [12], 32),
+        ("decode_cudagraph_capture_request_sizes", [96], 32),
+        ("cudagraph_capture_sizes", [512], 256),
+        ("cudagraph_capture_sizes", [128], 256),
+        ("cudagraph_capture_sizes", [1, 2], 256),
+    ],
+)
+def test_sizes_that_suit_no_batch_leave_the_graphs_on(demo_model, key, sizes, tokens):
+    limits = "--max-num-seqs", 16, "--max-num-batched-tokens", tokens
+    config = config_of(demo_model, *mtp(3), *limits, "-cc", json.dumps({key: sizes}))
+    config.__post_init__()  # As the engine's own process does.
+    assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+    assert 16 in graph_sizes(config)

@@ -39,10 +39,10 @@ _KERNEL_DEFAULTS = {
     **dict.fromkeys(("mamba_backend", "mamba_prefill_backend"), MambaBackendEnum.TRITON),
     "monokernel": False,
 }
-# The keys of `--attention-config` that are read, refused or reported by name elsewhere.
+# The keys of `--attention-config` and `--kernel-config` that are dealt with elsewhere.
 _KNOWN_KEYS = {
     *("indexer_kv_dtype", "use_non_causal", "hisparse_config"),
-    *("backend", "use_prefill_query_quantization"),
+    *("backend", "use_prefill_query_quantization", "enable_jit_warmup"),
 }
 
 

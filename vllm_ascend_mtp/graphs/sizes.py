@@ -26,6 +26,16 @@ def default_sizes(max_requests: int) -> list[int]:
     return sorted(sizes)
 
 
+def keep_one_asked_size(config: VllmConfig) -> None:
+    """vLLM drops the sizes that are too large, and turns all graphs off if none is left."""
+    compilation, scheduler = config.compilation_config, config.scheduler_config
+    requests, tokens = scheduler.max_num_seqs, scheduler.max_num_batched_tokens
+    if min(compilation.decode_cudagraph_capture_request_sizes or [0]) > requests:
+        compilation.decode_cudagraph_capture_request_sizes = [requests]
+    elif min(compilation.cudagraph_capture_sizes or [0]) > tokens:
+        compilation.cudagraph_capture_sizes = [tokens]
+
+
 def graph_sizes(config: VllmConfig) -> list[int]:
     """The sizes asked for, the largest batch, and a few above it that have room for prompts."""
     settings, scheduler = Settings.of(config), config.scheduler_config
