@@ -58,7 +58,8 @@ class StandIn:
         options["max_num_seqs"] = min(given.get("max_num_seqs") or most, most)
         options["max_num_batched_tokens"] = given.get("max_num_batched_tokens") or STEP_TOKENS
         options["enable_chunked_prefill"] = True
-        options.pop("gpu_memory_utilization", None)  # A share of a far larger device.
+        for size in "gpu_memory_utilization", "kv_cache_memory_bytes":  # Of a far larger device.
+            options.pop(size, None)
         if (given.get("max_model_len") or 0) > self.longest:
             options["max_model_len"] = self.longest
         if not (self.takes_fp16 and given.get("dtype") in ("half", "float16")):
