@@ -14,7 +14,6 @@ from dataclasses import asdict, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from vllm.config.mamba import MambaBackendEnum
 from vllm.logger import init_logger, suppress_logging
 
 from vllm_ascend_mtp.config.additional import migrate_additional
@@ -32,13 +31,11 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.ascend_mtp")
 
 _THEIRS = re.compile("VLLM_ASCEND_(?!MTP_)")
-_KERNEL_DEFAULTS = {
-    **dict.fromkeys(("moe_backend", "linear_backend", "sparse_indexer_topk_backend"), "auto"),
-    **dict.fromkeys(("gdn_prefill_backend", "dcp_comm_backend", "mm_encoder_attn_backend")),
-    **dict.fromkeys(("kda_prefill_backend", "kda_decode_backend", "mamba_ssu_algorithm")),
-    **dict.fromkeys(("mamba_backend", "mamba_prefill_backend"), MambaBackendEnum.TRITON),
-    "monokernel": False,
-}
+_KERNEL_CHOICES = (
+    *("moe_backend", "linear_backend", "sparse_indexer_topk_backend", "monokernel"),
+    *("gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend", "dcp_comm_backend"),
+    *("mamba_backend", "mamba_prefill_backend", "mamba_ssu_algorithm", "mm_encoder_attn_backend"),
+)
 # The keys of `--attention-config` and `--kernel-config` that are dealt with elsewhere.
 _KNOWN_KEYS = {
     *("indexer_kv_dtype", "use_non_causal", "hisparse_config"),
@@ -94,7 +91,8 @@ def migrate_config(config: VllmConfig) -> None:
 
 def _drop_kernel_choices(arguments: EngineArgs) -> None:
     """Some of them have both a flag and a key in `--kernel-config`."""
-    for name, default in _KERNEL_DEFAULTS.items():
+    for name in _KERNEL_CHOICES:
+        default = getattr(type(arguments), name)
         for holder in arguments, arguments.kernel_config:
             if getattr(holder, name, default) != default:
                 flag = "--" + name.replace("_", "-")
