@@ -295,6 +295,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
             "The drafter always runs on all of the target's TP ranks", _UNMEASURED
         ),
         "moe_backend": _CUDA_KERNEL,
+        "max_model_len": ignored("The drafter drafts at every length that the target serves"),
     },
     Place.CONNECTORS: {
         "AscendStoreConnector": honoured(
