@@ -12,6 +12,7 @@ from vllm.distributed import destroy_distributed_environment, destroy_model_para
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from tests.harness.memory import memory_baseline
 from tests.harness.preloaded import inspect_models_in_process
 from tests.kernel_check import faults
 from tests.kernel_check.faults import ATTENTION, refusal, with_full_mask, wrong_answer
@@ -149,7 +150,7 @@ def stop_for(subject):
 def test_a_sound_device_passes_and_is_left_as_it_was(check, config_of, model):
     def state():
         seeds = torch.get_rng_state().tolist(), torch_npu.npu.get_rng_state().tolist()
-        return seeds, torch_npu.npu.memory_allocated()
+        return seeds, memory_baseline()
 
     causal_mask(DEVICE)  # The server keeps this one.
     config, before = config_of(model, "{}"), state()

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.harness.memory import memory_baseline
 from tests.harness.preloaded import Preloaded
 from tests.harness.server import ENVIRONMENT, ROOT
 
@@ -76,8 +77,7 @@ class Group:
 
 
 def with_peak(work, *args, **options):
-    torch.npu.reset_peak_memory_stats()
-    before = torch.npu.memory_allocated()
+    before = memory_baseline()
     return work(*args, **options), torch.npu.max_memory_allocated() - before
 
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch_npu
 
+from tests.harness.memory import memory_baseline
+
 MB = 1 << 20
 
 
@@ -19,7 +21,7 @@ def buffer(megabytes):
 
 def test_statistics_follow_allocations():
     free, total = torch.accelerator.get_memory_info()
-    before = torch.npu.memory_allocated()
+    before = memory_baseline()
     torch.accelerator.reset_peak_memory_stats()
     x = buffer(4) + 1
     assert torch.npu.memory_allocated() == before + 4 * MB

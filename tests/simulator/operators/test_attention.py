@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from tests.harness.memory import memory_baseline
 from tests.simulator.operators.legal_calls import GQA_DECODE, MLA_DECODE, PREFILL, TEMPLATE
 from tests.simulator.operators.support import (
     FIA,
@@ -283,8 +284,7 @@ def test_out_form_rules(change, message):
 
 
 def peak_of(work):
-    torch.npu.reset_peak_memory_stats()
-    before = torch.npu.memory_allocated()
+    before = memory_baseline()
     work()
     return torch.npu.max_memory_allocated() - before
 
@@ -306,6 +306,6 @@ def test_the_workspace_query_gives_twice_what_the_tiling_asks(arguments, needed)
 @pytest.mark.parametrize(("arguments", "megabytes"), [(MLA_DECODE, 48), (PREFILL, 92)])
 def test_an_eager_call_takes_a_workspace_and_gives_it_back(arguments, megabytes):
     arguments = moved(arguments, "npu")
-    before = torch.npu.memory_allocated()
+    before = memory_baseline()
     assert peak_of(lambda: operator(FIA)(**arguments)) // 10**6 == megabytes
     assert torch.npu.memory_allocated() == before

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
+from tests.harness.memory import memory_baseline
 from tests.simulator.operators.legal_calls import FP32, LEGAL
 from tests.simulator.operators.support import (
     assert_refused,
@@ -147,8 +148,7 @@ def test_chunks_take_a_workspace_for_the_length_of_the_call():
     call = {name: zeros(1, 32, 128) for name in ("query", "key", "value")}
     call |= {"beta": zeros(1, 32), "initial_state": zeros(1, 32, 128, 128), "scale": 1.0}
     call = moved(call | {"actual_seq_lengths": int32([1])}, "npu")
-    held = torch.npu.memory_allocated()
-    torch.npu.reset_peak_memory_stats()
+    held = memory_baseline()
     operator(CHUNKED)(**call)
     assert 313e6 < torch.npu.max_memory_allocated() - held < 316e6
     assert torch.npu.memory_allocated() == held
