@@ -1,6 +1,7 @@
 """A fault in any fused operator costs its form or stops the server, and a sound device passes."""
 
 import functools
+import gc
 import json
 
 import pytest
@@ -12,7 +13,6 @@ from vllm.distributed import destroy_distributed_environment, destroy_model_para
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from tests.harness.memory import memory_baseline
 from tests.harness.preloaded import inspect_models_in_process
 from tests.kernel_check import faults
 from tests.kernel_check.faults import ATTENTION, refusal, with_full_mask, wrong_answer
@@ -150,9 +150,10 @@ def stop_for(subject):
 def test_a_sound_device_passes_and_is_left_as_it_was(check, config_of, model):
     def state():
         seeds = torch.get_rng_state().tolist(), torch_npu.npu.get_rng_state().tolist()
-        return seeds, memory_baseline()
+        return seeds, torch_npu.npu.memory_allocated()
 
     causal_mask(DEVICE)  # The server keeps this one.
+    gc.collect()  # Only before the check, so that garbage which it leaves still counts.
     config, before = config_of(model, "{}"), state()
     check(model)
     assert (withdrawn, state()) == ({}, before)

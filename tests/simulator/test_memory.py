@@ -5,8 +5,6 @@ import pytest
 import torch
 import torch_npu
 
-from tests.harness.memory import memory_baseline
-
 MB = 1 << 20
 
 
@@ -20,8 +18,9 @@ def buffer(megabytes):
 
 
 def test_statistics_follow_allocations():
+    gc.collect()  # Earlier tests' garbage must not be freed between the readings.
     free, total = torch.accelerator.get_memory_info()
-    before = memory_baseline()
+    before = torch.npu.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     x = buffer(4) + 1
     assert torch.npu.memory_allocated() == before + 4 * MB
